@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: test test-gpu test-slow demo
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --editable '.[tensorrt-rtx]' --group test
+	touch $@
+
+test: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+demo: $(READY)
+	$(BIN)/hvexport build mixformer-b1 -o out/demo

@@ -1,0 +1,1 @@
+"""The whole jobs behind the commands and the Python API."""

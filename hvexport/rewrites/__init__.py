@@ -1,0 +1,1 @@
+"""Graph rewrites, each exact in FP32, and their order."""

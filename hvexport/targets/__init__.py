@@ -1,0 +1,1 @@
+"""What each target accepts, and how to lower a graph for it."""
