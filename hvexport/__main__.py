@@ -1,0 +1,3 @@
+from hvexport.cli import main
+
+main()

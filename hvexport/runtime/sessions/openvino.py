@@ -1,0 +1,124 @@
+"""Running a model on OpenVINO."""
+
+import statistics
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.sessions.base import Array, Kernel, Session, refusal, refusals
+
+HINT = "INFERENCE_PRECISION_HINT"
+_PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"}
+
+
+@cache
+def core() -> Any:
+    return ov.Core()
+
+
+def devices() -> list[str]:
+    return list(core().available_devices)
+
+
+def precisions(device: str = "CPU") -> list[str]:
+    """The precisions that `device` has native kernels for."""
+    offered = core().get_property(device, "OPTIMIZATION_CAPABILITIES")
+    return [name for name in ("fp32", "fp16", "bf16", "int8") if name.upper() in offered]
+
+
+class OpenVinoSession(Session):
+    """Takes ONNX or IR. Settings are properties of `compile_model`; floats are true f32 unless
+    they set `INFERENCE_PRECISION_HINT`."""
+
+    def __init__(
+        self,
+        model: Path | bytes,
+        threads: int | None,
+        settings: dict[str, Any],
+        device: str | None,
+        profile: bool,
+    ) -> None:
+        device = _device(device)
+        config = {"PERFORMANCE_HINT": "LATENCY", HINT: "f32", **settings, "PERF_COUNT": profile}
+        if device != "CPU":
+            supported = core().get_property(device, "SUPPORTED_PROPERTIES")
+            config = {key: value for key, value in config.items() if key in supported}
+            if device.startswith("NPU"):
+                config[HINT] = "f16"  # all it has; the candidate's own tolerance still applies
+        elif threads:
+            config["INFERENCE_NUM_THREADS"] = threads
+        with refusals(f"OpenVINO cannot load the model on {device}"):
+            self._compiled = core().compile_model(core().read_model(model), device, config)
+        self._request = self._compiled.create_infer_request()
+        self._busy = threading.Lock()
+        self.input_names = [_name(port) for port in self._compiled.inputs]
+        self.output_names = [_name(port) for port in self._compiled.outputs]
+        self.facts = {
+            "version": ov.__version__.split("-")[0],
+            "device": device,
+            "float_precision": _precision(self._compiled.get_property(HINT).to_string()),
+        }
+        if device == "CPU":
+            self.facts["threads"] = self._compiled.get_property("INFERENCE_NUM_THREADS")
+
+    def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        request = self._request
+        with self._busy:
+            try:
+                for index, array in enumerate(inputs):
+                    if not array.flags.carray:  # only writeable, dense memory can be shared
+                        array = np.array(array, order="C")
+                    request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
+                return request.infer().to_tuple()  # type: ignore[no-any-return]
+            except RuntimeError as error:
+                raise refusal("OpenVINO cannot run the model", error) from error
+
+    def profile(self, feeds: Mapping[str, Array], runs: int = 10) -> list[Kernel]:
+        for _ in range(3):
+            self.run(feeds)
+        times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for _ in range(runs):
+            self.run(feeds)
+            for step in self._request.profiling_info:
+                if step.status == step.Status.EXECUTED:
+                    ms = step.real_time.total_seconds() * 1e3
+                    times[step.node_name, step.node_type].append(ms)
+        ran_in = {
+            op.get_friendly_name(): op.get_rt_info()["runtimePrecision"].astype(str)
+            for op in self._compiled.get_runtime_model().get_ops()
+        }
+        return [
+            Kernel(name, op, _precision(ran_in.get(name, "")), statistics.median(ms))
+            for (name, op), ms in times.items()
+        ]
+
+
+def _device(device: str | None) -> str:
+    name = (device or "CPU").upper()
+    # Listing the devices loads every plug-in, which the CPU alone does not need.
+    if name == "CPU" or any(name in (found, found.split(".")[0]) for found in devices()):
+        return name
+    raise InputError(
+        f"OpenVINO has no device {device!r} here, only {', '.join(devices())}: "
+        "choose one of those, or install the device's driver"
+    )
+
+
+def _name(port: Any) -> str:
+    """The ONNX name. A tensor also keeps the names of any that were merged into it."""
+    declared = port.get_node().get_friendly_name().split("/sink_port")[0]
+    return str(declared if declared in port.get_names() else port.get_any_name())
+
+
+def _precision(element_type: str) -> str:
+    return _PRECISIONS.get(element_type.lower(), element_type.lower())
+
+
+SESSION = OpenVinoSession

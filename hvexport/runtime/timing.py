@@ -1,0 +1,105 @@
+"""Timing several callables against each other on a machine that drifts."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+
+Key = TypeVar("Key")
+
+NOISY = 0.10
+"""A median whose interval reaches further than this share to either side is not to be trusted."""
+
+_WARM_UP_RUNS = 2
+_TURN_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Milliseconds a call. `interval_ms` is a 95% confidence interval for the median."""
+
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    interval_ms: tuple[float, float]
+    runs: int
+    round_ms: list[float] = field(default_factory=list)
+    quantiles_ms: list[float] = field(default_factory=list)
+    """Every fifth percentile, from the fastest run to the slowest."""
+
+    @property
+    def noisy(self) -> bool:
+        low, high = self.interval_ms
+        return max(self.p50_ms - low, high - self.p50_ms) > NOISY * self.p50_ms
+
+
+def race(
+    contenders: Mapping[Key, Callable[[], object]],
+    seconds: float = 3.0,
+    *,
+    min_rounds: int = 6,
+    min_runs: int = 3,
+    pause: float = 0.06,
+) -> dict[Key, Latency]:
+    """Time each contender, in interleaved rounds, for about `seconds` in all.
+
+    Each turn starts with a `pause`, in which the previous runtime's threads stop spinning, and
+    with untimed runs that refill the caches. `min_rounds` turns of `min_runs` timed calls each
+    are made however long that takes.
+    """
+    if not contenders:
+        return {}
+    names = list(contenders)
+    turn = min(seconds / (min_rounds * len(names)) - pause, _TURN_SECONDS)
+    rounds: dict[Key, list[list[float]]] = {name: [] for name in names}
+    for run in contenders.values():
+        run()  # the first call allocates and compiles
+    deadline, done = time.perf_counter() + seconds, 0
+    while done < min_rounds or time.perf_counter() < deadline:
+        first = done % len(names)  # nobody always follows the start of a round
+        for name in names[first:] + names[:first]:
+            if len(names) > 1 or not done:
+                time.sleep(pause)
+            rounds[name].append(_take_turn(contenders[name], turn, min_runs))
+        done += 1
+    return {name: summarize(times) for name, times in rounds.items()}
+
+
+def _take_turn(run: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
+    end = time.perf_counter() + seconds
+    for _ in range(_WARM_UP_RUNS):
+        run()
+    times: list[float] = []
+    while len(times) < min_runs or time.perf_counter() < end:
+        start = time.perf_counter()
+        run()
+        times.append(1e3 * (time.perf_counter() - start))
+    return times
+
+
+def summarize(rounds: Sequence[Sequence[float]]) -> Latency:
+    """Calls within a round share the machine's state, so the interval counts rounds alone."""
+    times = np.concatenate(rounds)
+    medians = [float(np.median(times_in_round)) for times_in_round in rounds]
+    p50, p90, p99 = np.percentile(times, [50, 90, 99]).tolist()
+    low, high = median_interval(medians)
+    quantiles = np.percentile(times, range(0, 101, 5)).tolist()
+    return Latency(p50, p90, p99, (min(low, p50), max(high, p50)), len(times), medians, quantiles)
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The sign test's 95% interval, which assumes no distribution. Under six values, the range."""
+    ordered, count = sorted(values), len(values)
+    trimmed, tail = 0, 1
+    while (tail := tail + math.comb(count, trimmed + 1)) * 40 <= 2**count:
+        trimmed += 1
+    return ordered[trimmed], ordered[-1 - trimmed]
+
+
+def clearly_faster(first: Latency, second: Latency) -> bool:
+    """Whether `first` beat `second` beyond the noise, round for round, in one race."""
+    ratios = [a / b for a, b in zip(first.round_ms, second.round_ms, strict=True)]
+    return median_interval(ratios)[1] < 1
