@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -42,7 +43,8 @@ def this_machine() -> Machine:
     flags = cpu.get("flags", cpu.get("Features", "")).split()
     versions = {"python": platform.python_version()}
     for name in _PACKAGES.split():
-        versions |= {name: found.version for found in metadata.distributions(name=name)}
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     return Machine(
         cpu=cpu.get("model name") or platform.processor() or platform.machine(),
         cores=usable_cores(),

@@ -6,12 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.sessions.base import Array, Kernel, Session, SessionError
+from hvexport.runtime.sessions.base import Array, EngineMismatch, Kernel, Session, SessionError
 
 TARGETS = ("onnxruntime", "openvino", "tensorrt")
 MAX_THREADS = 1024
 
-__all__ = ["TARGETS", "Array", "Kernel", "Session", "SessionError", "open_session"]
+__all__ = [
+    "TARGETS",
+    "Array",
+    "EngineMismatch",
+    "Kernel",
+    "Session",
+    "SessionError",
+    "open_session",
+]
 
 
 def check_target(target: str) -> None:
@@ -34,12 +42,27 @@ def open_session(
     OpenVINO device, an ONNX Runtime provider or a CUDA device's number. `profile` allows
     `Session.profile`, and slows every run.
     """
-    check_target(target)
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+    session_class = _backend(target).SESSION
+    session: Session = session_class(model, threads, dict(settings or {}), device, profile)
+    return session
+
+
+def check_runs_here(target: str) -> None:
+    """Raise an `InputError` that says what `target` lacks on this machine, if anything."""
+    backend = _backend(target)
+    if target == "tensorrt":  # the others always have the CPU
+        backend.devices()
+
+
+def list_devices(target: str) -> list[str]:
+    return list(_backend(target).devices())
+
+
+def _backend(target: str) -> Any:
+    check_target(target)
     try:
-        module = import_module(f"{__name__}.{target}")
+        return import_module(f"{__name__}.{target}")
     except ImportError as error:
         raise InputError(f"{target} is not usable here ({error}): pip install {target}") from error
-    session: Session = module.SESSION(model, threads, dict(settings or {}), device, profile)
-    return session

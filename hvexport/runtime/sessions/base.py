@@ -18,6 +18,10 @@ class SessionError(CheckFailed):
     """The runtime refused to compile or run a model."""
 
 
+class EngineMismatch(SessionError):
+    """An engine was built for another GPU or another version of TensorRT."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One step of the graph as the runtime compiled it."""
@@ -35,6 +39,8 @@ class Session(ABC):
     output_names: list[str]
     facts: dict[str, Any]
     """Version, device, threads and float precision, as read back from the runtime."""
+    built_engine: bytes | None = None
+    """An engine that had to be built for this device, and is worth keeping."""
 
     @abstractmethod
     def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -43,6 +49,10 @@ class Session(ABC):
     @abstractmethod
     def profile(self, feeds: Mapping[str, Array], runs: int = 10) -> list[Kernel]:
         """The median time of each kernel. Once only, on a session opened with `profile`."""
+
+    def compute_ms(self) -> float | None:
+        """The last call's time on an accelerator, without transfers."""
+        return None
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         outputs = self.infer([feeds[name] for name in self.input_names])

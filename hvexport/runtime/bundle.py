@@ -1,0 +1,181 @@
+"""Reading a bundle: a folder of model files that `bundle.json` describes and hashes."""
+
+import hashlib
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.manifest import Candidate, Manifest
+from hvexport.runtime.metrics import PRECISIONS
+from hvexport.runtime.progress import log
+from hvexport.runtime.records import dumps, from_json, read_versioned, to_json, write_whole
+from hvexport.runtime.sessions import (
+    TARGETS,
+    Array,
+    EngineMismatch,
+    Session,
+    check_target,
+    open_session,
+)
+
+FORMAT, FORMAT_VERSION = "hvexport-bundle", 1
+MANIFEST, PORTABLE, STORED, BENCH = "bundle.json", "model.onnx", "reference.npz", "bench.pyz"
+
+Sample = tuple[dict[str, Array], dict[str, Array]]
+"""Inputs, and the source model's outputs for them."""
+
+_CURE = "copy the bundle again, or rebuild it"
+# Runtimes have settings that read or write a file of the setting's choosing.
+_PATH_SETTING = re.compile(r"file|path|folder|dir$", re.IGNORECASE)
+
+
+class Bundle:
+    """A bundle on disk. Each file is checked against its hash before it is first used."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        path = Path(folder)
+        self.folder = path.parent if path.name == MANIFEST else path
+        self._intact: set[str] = set()
+        where = self.folder / MANIFEST
+        if not where.is_file():
+            fault = f"has no {MANIFEST}" if self.folder.exists() else "does not exist"
+            raise InputError(f"{folder} {fault}: name a folder written by `hvexport build`")
+        data = read_versioned(where, FORMAT, FORMAT_VERSION)
+        self.manifest = from_json(Manifest, data, str(where))
+        check_manifest(self.manifest, self.folder)
+        if data.pop("digest", None) != _digest(data):
+            raise InputError(f"{where} was edited, and no longer matches its hash: {_CURE}")
+
+    def path(self, name: str) -> Path:
+        """The path of one of the bundle's files, once it has matched its hash."""
+        path = inside(self.folder, name)
+        if name not in self._intact:
+            if not path.is_file():
+                raise InputError(f"{path} is missing: {_CURE}")
+            if file_hash(path) != self.manifest.hashes.get(name):
+                raise InputError(f"{path} is truncated or edited, by its hash: {_CURE}")
+            self._intact.add(name)
+        return path
+
+    def check_files(self) -> None:
+        for name in self.manifest.hashes:
+            self.path(name)
+
+    def candidates(self, targets: Iterable[str]) -> list[Candidate]:
+        """The candidates kept for `targets`, each of which must have some."""
+        found = []
+        for target in dict.fromkeys(targets):
+            check_target(target)
+            if target not in self.manifest.targets:
+                raise InputError(
+                    f"{self.folder} holds {', '.join(self.manifest.targets)} but no {target} "
+                    f"model: build it with --target {target}"
+                )
+            found += [item for item in self.manifest.kept if item.target == target]
+        return found
+
+    def open(
+        self, candidate: Candidate, threads: int | None = None, device: str | None = None
+    ) -> Session:
+        return self.open_file(candidate, threads, device)[0]
+
+    def open_file(
+        self, candidate: Candidate, threads: int | None = None, device: str | None = None
+    ) -> tuple[Session, Path]:
+        """The session, and the file it came from: the newest engine that fits, else the model."""
+        paths = [self.path(name) for name in candidate.files]
+        start = partial(
+            open_session,
+            candidate.target,
+            threads=threads,
+            settings=candidate.settings,
+            device=device,
+        )
+        for engine in (path for path in reversed(paths) if path.suffix == ".engine"):
+            try:
+                return start(engine), engine
+            except EngineMismatch as error:
+                log.warning("%s: %s; `bench --select` keeps one that does", engine.name, error)
+        model = next(path for path in paths if path.suffix != ".engine")
+        return start(model), model
+
+    def samples(self) -> list[Sample]:
+        inputs, outputs = self.manifest.inputs, self.manifest.outputs
+        with np.load(self.path(STORED)) as arrays:
+            return [
+                (
+                    {spec.name: arrays[f"{n}.input{i}"] for i, spec in enumerate(inputs)},
+                    {spec.name: arrays[f"{n}.output{i}"] for i, spec in enumerate(outputs)},
+                )
+                for n in range(len(arrays) // (len(inputs) + len(outputs)))
+            ]
+
+    def add_file(self, name: str, content: bytes) -> None:
+        """Write a new file, which becomes part of the bundle at the next `save`."""
+        write_whole(inside(self.folder, name), content)
+        self.manifest.hashes[name] = hashlib.sha256(content).hexdigest()
+
+    def save(self) -> None:
+        if Bundle(self.folder).manifest.build_id != self.manifest.build_id:
+            raise InputError(f"{self.folder} was rebuilt in the meantime: run this again")
+        write_manifest(self.manifest, self.folder)
+
+
+def write_manifest(manifest: Manifest, folder: Path) -> None:
+    header = {"format": FORMAT, "format_version": FORMAT_VERSION}
+    data = header | to_json(manifest)
+    write_whole(folder / MANIFEST, dumps(data | {"digest": _digest(data)}).encode())
+
+
+def pack_samples(manifest: Manifest, samples: Sequence[Sample]) -> bytes:
+    arrays = {}
+    for n, (feeds, outputs) in enumerate(samples):
+        arrays |= {f"{n}.input{i}": feeds[spec.name] for i, spec in enumerate(manifest.inputs)}
+        arrays |= {f"{n}.output{i}": outputs[spec.name] for i, spec in enumerate(manifest.outputs)}
+    packed = io.BytesIO()
+    np.savez(packed, **arrays)  # type: ignore[arg-type]
+    return packed.getvalue()
+
+
+def check_manifest(manifest: Manifest, folder: Path) -> None:
+    """Refuse a manifest that reaches outside `folder` or contradicts itself."""
+    for name in (*manifest.hashes, *(name for item in manifest.kept for name in item.files)):
+        inside(folder, name)
+    keys = [candidate.key for candidate in manifest.kept]
+    for item in manifest.kept:
+        if any(_PATH_SETTING.search(key) for key in item.settings):
+            raise InputError(f"{item.key} has a runtime setting that names a path: {_CURE}")
+        known = item.target in TARGETS and item.precision in PRECISIONS
+        if not known or not item.files or keys.count(item.key) > 1:
+            raise InputError(f"{folder / MANIFEST} describes {item.key} wrongly: {_CURE}")
+    for target, selection in manifest.selected.items():
+        if f"{target}/{selection.candidate}" not in keys:
+            raise InputError(f"{folder / MANIFEST} selects a {target} model that it lacks: {_CURE}")
+
+
+def inside(folder: Path, name: str) -> Path:
+    path = folder / name
+    plain = not re.search(r"^/|[\\:\0]|(^|/)\.\.(/|$)", name)
+    if not plain or folder.resolve() not in path.resolve().parents:
+        raise InputError(f"{name!r} points outside the bundle {folder}: {_CURE}")
+    return path
+
+
+def file_hash(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _digest(data: object) -> str:
+    """Of the values, not the text, so that a change of line endings is no edit."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,144 @@
+"""What `bundle.json` holds."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hvexport.runtime.images import Preprocessing
+from hvexport.runtime.machine import Machine
+from hvexport.runtime.metrics import Accuracy, Budget
+from hvexport.runtime.timing import Latency
+
+Checked = Literal["run", "simulated", "unchecked"]
+
+
+@dataclass
+class SourceRecord:
+    name: str
+    trained: bool
+    weights_hash: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class TensorSpec:
+    """A dynamic axis is a name, such as `batch`. `dtype` is NumPy's name."""
+
+    name: str
+    shape: list[int | str]
+    dtype: str = "float32"
+
+
+@dataclass
+class RewriteRecord:
+    name: str
+    effect: str
+    count: int
+
+
+@dataclass
+class RewriteReport:
+    steps: list[RewriteRecord] = field(default_factory=list)
+    nodes_before: int = 0
+    nodes_after: int = 0
+    transposes_before: int = 0
+    transposes_after: int = 0
+
+
+@dataclass
+class ReferenceRow:
+    """The source model's own figures, from the same race as the candidates'."""
+
+    name: str = "PyTorch"
+    size_bytes: int | None = None
+    latency: Latency | None = None
+    top1: float | None = None
+
+
+@dataclass
+class LayerRecord:
+    """`error` is what INT8 adds at this layer, whether or not it was left in float."""
+
+    module: str
+    precision: str
+    error: float | None = None
+
+
+@dataclass
+class Candidate:
+    """One way to run the model on one target, where its `name` is unique.
+
+    The runtime opens the first of `files`; the others, such as IR weights or an engine, go with
+    it. Candidates may share files. A rejected candidate has a reason and no files.
+    """
+
+    name: str
+    target: str
+    precision: str
+    files: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    int8_share: float = 0.0
+    tuning: dict[str, Any] = field(default_factory=dict)
+    checked: Checked = "run"
+    accuracy: Accuracy | None = None
+    stored_error: float | None = None
+    """The error on the bundle's stored inputs at build time, which a device must reproduce."""
+    latency: Latency | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    layers: list[LayerRecord] = field(default_factory=list)
+    rejected: str | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.target}/{self.name}"
+
+    @property
+    def shown_precision(self) -> str:
+        return "mixed" if self.precision == "int8" and self.int8_share < 0.5 else self.precision
+
+
+@dataclass
+class Selection:
+    """The candidate that `load` takes for a target, and where it was chosen."""
+
+    candidate: str
+    machine: Machine
+    threads: int | None = None
+    device: str | None = None
+    by: Literal["build", "bench"] = "build"
+
+
+@dataclass
+class Manifest:
+    source: SourceRecord
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    machine: Machine
+    """Where the build ran, on `threads` threads, and so where its latencies hold."""
+    threads: int | None = None
+    preprocessing: Preprocessing | None = None
+    labels: list[str] | None = None
+    budget: Budget = field(default_factory=Budget)
+    rewrites: RewriteReport = field(default_factory=RewriteReport)
+    reference: ReferenceRow = field(default_factory=ReferenceRow)
+    candidates: list[Candidate] = field(default_factory=list)
+    selected: dict[str, Selection] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    build_id: str = ""
+    hashes: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of each file. Publishing fills in these last two."""
+
+    @property
+    def title(self) -> str:
+        return self.source.name + ("" if self.source.trained else " (untrained)")
+
+    @property
+    def kept(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.rejected is None]
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(candidate.target for candidate in self.kept))
+
+    def is_selected(self, candidate: Candidate) -> bool:
+        selection = self.selected.get(candidate.target)
+        return selection is not None and selection.candidate == candidate.name
