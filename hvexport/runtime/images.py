@@ -1,0 +1,166 @@
+"""The one way from a photo to a model's input, equal to timm's evaluation transform."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from hvexport.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Photo: TypeAlias = "str | Path | Image"
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "lanczos", "box", "hamming")
+CROP_MODES = ("center", "squash", "border")
+MAX_PIXELS = 120_000_000
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize to `size / crop`, cut out the centre, scale to 0..1 and normalise.
+
+    `crop_mode` says what is resized to fit: the short side (`center`), both sides (`squash`) or
+    the long side (`border`). A mean of three values means RGB, and of one value grey.
+    """
+
+    size: tuple[int, int] = (224, 224)
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    crop: float = 0.875
+    crop_mode: str = "center"
+    interpolation: str = "bicubic"
+
+    def __post_init__(self) -> None:
+        if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
+            raise InputError("mean and std each need one value a channel: 3 for RGB, 1 for grey")
+        if not all(map(math.isfinite, self.mean + self.std)) or min(self.std) <= 0:
+            raise InputError("mean and std must be finite, and std above 0")
+        if max(self.mean) > 2:
+            raise InputError(f"mean {self.mean} is not for pixels of 0..1: divide mean, std by 255")
+        if not 0.1 <= self.crop <= 2:
+            raise InputError(f"crop is the share of a side to keep, such as 0.875, not {self.crop}")
+        for name, choices in (("crop_mode", CROP_MODES), ("interpolation", INTERPOLATIONS)):
+            if (value := getattr(self, name)) not in choices:
+                raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+    def __str__(self) -> str:
+        mean, std = (" ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
+        return (
+            f"{'RGB' if len(self.mean) == 3 else 'grey'} {self.size[0]}x{self.size[1]}, "
+            f"{self.interpolation}, {self.crop_mode} crop {self.crop:g}, mean {mean}, std {std}"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        return {"version": _FORMAT_VERSION, **fields}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Preprocessing":
+        fields: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in data.items()
+        }
+        if (version := fields.pop("version", None)) != _FORMAT_VERSION:
+            raise InputError(f"preprocessing format {version} is not known here: upgrade hvexport")
+        try:
+            return cls(**fields)
+        except TypeError as error:
+            raise InputError(f"the stored preprocessing is damaged: {error}") from error
+
+    def __call__(self, photo: Photo) -> np.ndarray:
+        """The float32 (C, H, W) input for a file or a Pillow image."""
+        return self.normalise(self.frame(photo))
+
+    def frame(self, photo: Photo) -> np.ndarray:
+        """The uint8 (H, W, C) picture after resizing and cropping."""
+        from PIL import Image
+
+        image = _decode(photo, "RGB" if len(self.mean) == 3 else "L")
+        height, width = self._resized(image.height, image.width)
+        if height * width > MAX_PIXELS:
+            raise InputError(f"{photo} is too narrow to resize ({image.width}x{image.height})")
+        image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        fill = tuple(round(255 * v) if self.crop_mode == "border" else 0 for v in self.mean)
+        canvas = Image.new(image.mode, self.size[::-1], fill)
+        canvas.paste(image, (_offset(width, self.size[1]), _offset(height, self.size[0])))
+        return np.array(canvas).reshape(*self.size, -1)
+
+    def normalise(self, frames: np.ndarray) -> np.ndarray:
+        """uint8 (..., H, W, C) to float32 (..., C, H, W)."""
+        mean, std = (np.array(v, np.float32).reshape(-1, 1, 1) for v in (self.mean, self.std))
+        pixels = np.moveaxis(frames, -1, -3).astype(np.float32, order="C")
+        return np.asarray((pixels / np.float32(255) - mean) / std)
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        """Each case rounds as timm and torchvision do, since one pixel shifts the whole crop."""
+        to_height, to_width = (max(1, math.floor(side / self.crop)) for side in self.size)
+        if self.crop_mode == "squash":
+            return to_height, to_width
+        if self.crop_mode == "center" and to_height == to_width:
+            short = min(height, width)
+            return int(to_height * height / short), int(to_width * width / short)
+        pick = max if self.crop_mode == "border" else min
+        ratio = pick(height / to_height, width / to_width)
+        return max(1, round(height / ratio)), max(1, round(width / ratio))
+
+
+def _offset(side: int, target: int) -> int:
+    return (target - side) // 2 if target > side else -round((side - target) / 2)
+
+
+def _decode(photo: Photo, mode: str) -> "Image":
+    from PIL import Image, ImageOps
+
+    too_large = f"{photo} has over {MAX_PIXELS // 10**6} million pixels: shrink or remove it"
+    try:
+        if not isinstance(photo, Image.Image):
+            with (
+                Path(photo).open("rb") as file,
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+                image = Image.open(file)
+                if image.width * image.height > MAX_PIXELS:
+                    raise InputError(too_large)
+                image.load()
+                return _decode(image, mode)
+        upright = ImageOps.exif_transpose(photo)
+        if upright.mode.startswith("I"):
+            # Pillow would clip 16-bit grey at 255; 16-bit colour it reads by the high byte.
+            upright = Image.fromarray((np.asarray(upright).clip(0, 65535) >> 8).astype(np.uint8))
+        elif upright.mode == "P":
+            upright = upright.convert("RGBA")
+        return upright.convert(mode)
+    except Image.DecompressionBombError as error:
+        raise InputError(too_large) from error
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"{photo} is damaged or not an image: replace or remove it") from error
+    except (OSError, ValueError, SyntaxError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read the image {photo}: {cause}") from error
+
+
+def synthetic_images(shape: Sequence[int], seed: int = 0) -> np.ndarray:
+    """Seeded (N, C, H, W) stand-ins for normalised photos: patches of every scale, plus noise.
+
+    White noise alone averages out, and every sample would give the same answer.
+    """
+    batch, channels, height, width = shape
+    # RandomState's stream is frozen across NumPy releases; Generator's is not.
+    random = np.random.RandomState(seed)
+    images = random.uniform(-0.5, 0.5, shape).astype(np.float32)
+    for cells in (1, 3, 11, 37):
+        patches = random.uniform(-1, 1, (batch, channels, cells, cells))
+        patches *= random.uniform(0.3, 1.2, (batch, 1, 1, 1))
+        rows, columns = (np.arange(side) * cells // side for side in (height, width))
+        images += patches.astype(np.float32)[:, :, rows][:, :, :, columns]
+    return images

@@ -1,0 +1,71 @@
+"""Seeded weights under which every layer shows in the output.
+
+Training initialisations hide export faults: zeroed norms and tiny layer scales switch whole blocks
+off, and activations fade or explode with depth. These weights keep each layer's output near 1.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_Weighted = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+
+@contextmanager
+def seeded() -> Iterator[None]:
+    """Make torch's random numbers repeatable, and leave the caller's stream as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@torch.no_grad()
+def seed_weights(model: nn.Module, run: Callable[[], object]) -> None:
+    """Overwrite the weights of `model`, in eval mode, which `run` calls once on an example."""
+    with seeded():
+        for module in model.modules():
+            _draw(module)
+    scaled: set[nn.Module] = set()
+
+    def rescale(layer: Any, _: Any, output: Tensor) -> Tensor:
+        size = float(output.square().mean().sqrt())
+        if layer in scaled or not 0 < size < math.inf:
+            return output
+        scaled.add(layer)
+        # Coarse steps, so that another CPU's rounding still gives the very same weights.
+        factor: float = 2 ** (-round(2 * math.log2(size)) / 2)
+        for parameter in layer.parameters(recurse=False):
+            parameter.mul_(factor)
+        return output * factor
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, _Weighted):
+                hooks.enter_context(module.register_forward_hook(rescale))
+        run()
+
+
+def _draw(module: nn.Module) -> None:
+    # Uniform draws only: torch's normal draws differ between instruction sets.
+    for name, parameter in module.named_parameters(recurse=False):
+        if name == "bias":
+            parameter.uniform_(-0.1, 0.1)
+        elif name == "weight" and isinstance(module, _Weighted):
+            bound = math.sqrt(3 / parameter[0].numel())
+            parameter.uniform_(-bound, bound)
+            if parameter.shape[1] >= 8:
+                # Rows that sum to zero drop the offset that activations add, which would
+                # otherwise pile up and drown the input.
+                axes = tuple(range(1, parameter.ndim))
+                parameter -= parameter.mean(axes, keepdim=True, dtype=torch.float64)
+        elif name == "weight" and parameter.ndim == 1:
+            parameter.uniform_(0.7, 1.3)
+        elif parameter.abs().max() < 1e-3:
+            parameter.uniform_(0.1, 0.5)
+    if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_var is not None:
+        module.get_buffer("running_mean").uniform_(-0.1, 0.1)
+        module.running_var.uniform_(0.7, 1.3)
