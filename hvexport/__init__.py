@@ -8,12 +8,14 @@ from hvexport.runtime.errors import CheckFailed, HvexportError, InputError
 __version__ = "0.1.0"
 
 # Resolved on first use, so that a device or `--help` never pays for importing torch.
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {
+    "create_model": "zoo.create",
+}
 
 if TYPE_CHECKING:
-    pass
+    from hvexport.zoo.create import create_model
 
-__all__ = ["CheckFailed", "HvexportError", "InputError"]
+__all__ = ["CheckFailed", "HvexportError", "InputError", "create_model"]
 
 
 def __getattr__(name: str) -> Any:

@@ -172,7 +172,7 @@ def find_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list
 
 def _folder_labels(folders: list[tuple[str, ...]]) -> list[str | None]:
     """The first level of folders at which the files part ways."""
-    level = len(os.path.commonprefix(folders))
-    if len(set(folders)) == 1:
-        level = max(level - 1, 0)
+    depth = max(map(len, folders))
+    forks = (level for level in range(depth) if len({f[: level + 1] for f in folders}) > 1)
+    level = next(forks, max(depth - 1, 0))
     return [parts[level] if level < len(parts) else None for parts in folders]

@@ -3,6 +3,8 @@
 Everything is NCHW. Module names are those of the authors' checkpoints.
 """
 
+# ruff: noqa: RET504  (calling a module gives Any; assigning the result gives it a type)
+
 from collections import OrderedDict
 from collections.abc import Sequence
 

@@ -46,7 +46,7 @@ def load_checkpoint(model: nn.Module, checkpoint: Checkpoint, key: str | None = 
 
 
 def _fitting_entries(found: Collection[str], needed: Collection[str]) -> list[str]:
-    """The prefixes (`""`, `"state_dict.net."`) under which most of the model's tensors are found."""
+    """The prefixes (`""`, `"state_dict.net."`) that hold the most of the model's tensors."""
     votes = Counter(
         name[:start]
         for name in found

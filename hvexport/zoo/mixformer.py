@@ -4,6 +4,8 @@ Window attention and a depthwise convolution run side by side, and each gates th
 Module names are those of the authors' checkpoints.
 """
 
+# ruff: noqa: RET504  (calling a module gives Any; assigning the result gives it a type)
+
 from collections import OrderedDict
 from collections.abc import Sequence
 

@@ -4,6 +4,8 @@ Hierarchical attention: attend in small grids, pool, attend again, then upsample
 Module names are those of that version's checkpoints.
 """
 
+# ruff: noqa: RET504  (calling a module gives Any; assigning the result gives it a type)
+
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
