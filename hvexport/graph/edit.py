@@ -114,10 +114,15 @@ class Emitter:
 
 def replace(old: ir.Value, new: ir.Value) -> None:
     """Makes every reader of `old` read `new`, and drops the nodes that this leaves unused."""
-    node = old.producer()
-    assert node is not None
+    redirect(old, new)
+    prune(old.producer())
+
+
+def redirect(old: ir.Value, new: ir.Value) -> None:
     if old.is_graph_output():
         # A graph output keeps its name and declared shape, so it needs a value of its own.
+        node = old.producer()
+        assert node is not None
         emit = Emitter(node)
         if new.producer() is None or new.is_graph_output():
             new = emit("Identity", new)
@@ -127,7 +132,6 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     if new.shape is None:
         new.shape = old.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)
-    prune(node)
 
 
 def prune(node: ir.Node | None) -> None:

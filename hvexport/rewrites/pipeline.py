@@ -6,8 +6,19 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from hvexport.graph.shapes import infer_shapes
+from hvexport.rewrites.affines import fold_affines
+from hvexport.rewrites.commute import commute_layers
 from hvexport.rewrites.exact import EXACT
-from hvexport.rewrites.simplify import simplify
+from hvexport.rewrites.gather_moves import gather_moves
+from hvexport.rewrites.hoist_rows import hoist_rows
+from hvexport.rewrites.late_gates import delay_gates
+from hvexport.rewrites.layout import choose_layout
+from hvexport.rewrites.merge_linears import merge_linears
+from hvexport.rewrites.plain_affines import plain_affines
+from hvexport.rewrites.plain_linears import plain_linears
+from hvexport.rewrites.simplify import simplify, tidy
+from hvexport.rewrites.single_head import absorb_single_heads
+from hvexport.rewrites.split_projections import split_projections
 
 
 @dataclass(frozen=True)
@@ -18,9 +29,30 @@ class Rewrite:
     optional: bool = True  # a speed rewrite: the export is right without it
 
 
+_SIMPLIFY = Rewrite("simplify", "nodes folded or removed by onnxsim", simplify)
+_SPEED = [
+    # One spelling for each thing, so that no later rewrite needs to know the others.
+    Rewrite("linears", "products made plain MatMuls", plain_linears),
+    Rewrite("norms", "norms and scales split into Mul and Add", plain_affines),
+    Rewrite("gates", "gates moved behind attention", delay_gates),
+    Rewrite("commute", "layers moved to the smaller map", commute_layers),
+    # Layout comes before algebra, as it brings layers together and 1x1 convolutions to MatMuls.
+    Rewrite("layout", "reshapes and transposes merged", choose_layout),
+    Rewrite("projections", "joint projections split", split_projections),
+    Rewrite("affines", "scales and shifts folded into weights", fold_affines),
+    # These two look for Linears with no scale left between them.
+    Rewrite("single-head", "key or value projections absorbed", absorb_single_heads),
+    Rewrite("merge", "pairs of Linears merged", merge_linears),
+    # Layout moves data as late as it can; what follows moves it where that is cheapest.
+    Rewrite("relayout", "reshapes and transposes merged again", choose_layout),
+    Rewrite("hoist", "moves of rows brought forward", hoist_rows),
+    Rewrite("share", "equal nodes shared", tidy),
+    Rewrite("gathers", "chains of copies made one Gather", gather_moves),
+]
+
+
 def pipeline(skip: Collection[str] = ()) -> list[Rewrite]:
-    steps = [Rewrite(*step, optional=False) for step in EXACT]
-    steps.append(Rewrite("simplify", "nodes removed by onnxsim", simplify))
+    steps = [*(Rewrite(*step, optional=False) for step in EXACT), _SIMPLIFY, *_SPEED]
     return [step for step in steps if step.name not in skip]
 
 

@@ -1,0 +1,213 @@
+"""Layers: the convolutions and Linears of a model, whichever operator carries them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from hvexport.graph.edit import (
+    Array,
+    Emitter,
+    attribute,
+    attributes,
+    constant,
+    nodes,
+    operand,
+    operands,
+    producer,
+    prune,
+    redirect,
+    sole_consumer,
+)
+from hvexport.graph.moves import unshaped
+from hvexport.graph.shapes import dims, one_sample
+
+KEY = "hvexport.layer"
+"""Node metadata: the PyTorch parameter that a layer's weights came from."""
+
+
+def is_layer(node: ir.Node) -> bool:
+    return node.op_type in ("Conv", "MatMul") and KEY in node.metadata_props
+
+
+def is_activation_product(node: ir.Node) -> bool:
+    """A product of two computed tensors, as in attention."""
+    return node.op_type == "MatMul" and all(constant(value) is None for value in node.inputs)
+
+
+def averages_rows(product: ir.Node) -> bool:
+    """Whether a MatMul's left operand is a softmax, so that each of its rows sums to one."""
+    weights = operands(product)[0]
+    softmax = producer(unshaped(weights), "Softmax")
+    sizes = dims(softmax.outputs[0]) if softmax else None
+    if softmax is None or sizes is None or sizes[-1:] != (dims(weights) or ())[-1:]:
+        return False
+    return attribute(softmax, "axis", -1) in (-1, len(sizes) - 1)
+
+
+@dataclass
+class Layer:
+    """A Conv, or a MatMul by a constant with the Add of its bias."""
+
+    node: ir.Node
+
+    @classmethod
+    def at(cls, node: ir.Node | None) -> "Layer | None":
+        if node is None or not is_layer(node):
+            return None
+        weight, bias = constant(node.inputs[1]), operand(node, 2)
+        if weight is None or weight.dtype != np.float32 or (bias and constant(bias) is None):
+            return None
+        return cls(node) if node.op_type == "Conv" or weight.ndim == 2 else None
+
+    @classmethod
+    def making(cls, value: ir.Value) -> "Layer | None":
+        """The layer whose output is `value`."""
+        add = producer(value, "Add")
+        layer = cls.at(operands(add)[0].producer() if add else value.producer())
+        return layer if layer and layer.output is value else None
+
+    @property
+    def key(self) -> str:
+        return self.node.metadata_props[KEY]
+
+    @property
+    def is_conv(self) -> bool:
+        return self.node.op_type == "Conv"
+
+    @property
+    def input(self) -> ir.Value:
+        return operands(self.node)[0]
+
+    @property
+    def output(self) -> ir.Value:
+        return (self._bias_add or self.node).outputs[0]
+
+    @property
+    def channel_axis(self) -> int:
+        """The axis of channels in the input and output, counted from the end."""
+        return 1 - self.weight.ndim if self.is_conv else -1
+
+    @property
+    def groups(self) -> int:
+        return int(attribute(self.node, "group", 1))
+
+    @property
+    def is_padded(self) -> bool:
+        automatic = attribute(self.node, "auto_pad", "NOTSET").startswith("SAME")
+        return automatic or any(attribute(self.node, "pads", []))
+
+    @property
+    def weight(self) -> Array:
+        """(outputs, inputs per group, *kernel), for a MatMul too."""
+        stored = constant(self.node.inputs[1])
+        assert stored is not None
+        return stored if self.is_conv else stored.T
+
+    @property
+    def bias(self) -> Array:
+        add = self._bias_add
+        stored = constant(add.inputs[1] if add else operand(self.node, 2))
+        return np.zeros(len(self.weight), np.float32) if stored is None else stored.ravel()
+
+    @property
+    def multiply_adds(self) -> int:
+        """For one sample; a size that is not known counts as one position."""
+        outputs = dims(self.output)
+        return prod(self.weight.shape[1:]) * (prod(one_sample(outputs or ())) or 1)
+
+    def per_weight(self, per_input: Array) -> Array:
+        """A figure for each input channel, shaped to broadcast against the weight."""
+        shape = self.weight.shape
+        grouped = per_input.reshape(self.groups, shape[1])
+        if self.groups > 1:
+            grouped = np.repeat(grouped, shape[0] // self.groups, axis=0)
+        return grouped.reshape(*grouped.shape, *[1] * (len(shape) - 2))
+
+    def per_output(self, per_output: Array) -> Array:
+        return per_output.reshape(-1, *[1] * (self.weight.ndim - 1))
+
+    def update(self, weight: Array | None = None, bias: Array | None = None) -> None:
+        node = self.node
+        if weight is not None:
+            set_constant(node, 1, weight if self.is_conv else weight.T)
+        if bias is None or (not bias.any() and not self.bias.any()):
+            return
+        if self.is_conv:
+            node.resize_inputs(3)
+            set_constant(node, 2, bias)
+        elif add := self._bias_add:
+            set_constant(add, 1, bias)
+        else:
+            emit, product = Emitter(node), node.outputs[0]
+            add = emit.node("Add", [None, bias])
+            emit.graph.insert_after(node, add)
+            redirect(product, add.outputs[0])
+            add.replace_input_with(0, product)
+
+    def copy(
+        self, emit: Emitter, source: ir.Value, weight: Array, bias: Array, key: str | None = None
+    ) -> ir.Value:
+        """The output of a layer like this one, on `source`, with other weights."""
+        if self.is_conv:
+            attrs = attributes(self.node)
+            node = emit.node("Conv", [source, weight, *[bias][: int(bias.any())]], **attrs)
+        else:
+            node = emit.node("MatMul", [source, weight.T])
+            if bias.any():
+                emit("Add", node.outputs[0], bias)
+        node.metadata_props[KEY] = key or self.key
+        return Layer(node).output
+
+    @property
+    def _bias_add(self) -> ir.Node | None:
+        add = None if self.is_conv else sole_consumer(self.node.outputs[0], "Add")
+        bias = constant(add.inputs[1]) if add else None
+        return add if bias is not None and bias.shape == self.weight.shape[:1] else None
+
+
+def layers(graph: ir.Graph) -> Iterator[Layer]:
+    return filter(None, map(Layer.at, nodes(graph, "Conv", "MatMul")))
+
+
+def set_constant(node: ir.Node, index: int, array: Array) -> None:
+    """Gives `node` a constant of its own; others that shared the old one keep that."""
+    old = node.inputs[index]
+    node.replace_input_with(index, Emitter(node).const(array))
+    if old is not None and not old.uses() and old.is_initializer() and old.name:
+        assert node.graph is not None
+        node.graph.initializers.pop(old.name)
+    elif old is not None:
+        prune(old.producer())
+
+
+def name_layers(graph: ir.Graph) -> None:
+    """Keys each Conv, Gemm and MatMul by the parameter that its weights are computed from."""
+    taken: Counter[str] = Counter()
+    for node in nodes(graph, "Conv", "Gemm", "MatMul"):
+        name = node.metadata_props.get(KEY) or _parameter(operands(node)[1])
+        if name is not None:
+            taken[name] += 1
+            node.metadata_props[KEY] = name if taken[name] == 1 else f"{name}#{taken[name]}"
+
+
+def _parameter(value: ir.Value) -> str | None:
+    """The largest stored tensor behind `value`, if nothing but stored tensors is."""
+    stored, seen, pending = [], set(), [value]
+    while pending:
+        value = pending.pop()
+        if value.is_initializer():
+            stored.append(value)
+        elif (node := value.producer()) is None:
+            return None
+        elif node not in seen and node.op_type != "Shape":
+            if len(seen) > 64:
+                return None
+            seen.add(node)
+            pending += operands(node)
+    # Constants that our own rewrites made, such as resampling matrices, are no parameters.
+    stored = [v for v in stored if not (v.name or "").startswith("const_")]
+    return max(stored, key=lambda v: prod(dims(v) or ())).name if stored else None

@@ -1,0 +1,79 @@
+"""Operators that treat each element alone work in any layout; their operands follow one."""
+
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from hvexport.graph.edit import attribute, constant, operands
+from hvexport.graph.ops import BROADCASTING, UNARY
+from hvexport.graph.shapes import BATCH, known_dims, shaped
+from hvexport.rewrites.layout.storage import Storage, runs
+from hvexport.rewrites.layout.view import View
+
+
+def _elementwise(storage: Storage, node: ir.Node) -> bool:
+    output = node.outputs[0]
+    sizes, values = known_dims(output), operands(node)
+    if node.op_type in UNARY and any(prod(known_dims(value)) > 1 for value in values[1:]):
+        return False
+    views = [_padded(storage, value, len(sizes)) for value in values]
+    full = [view for view in views if view.dims == sizes and constant(view.base) is None]
+    layout = (storage.leader(full) if full else View.of(output)).layout
+    # The newest operand's shape keeps a layer and the addition after it together, for fusion.
+    like = known_dims(max(full, key=storage.age).base) if full else sizes
+    kinds = [tuple(view.dims[digit.axis] > 1 for view in views) for digit in layout]
+    shape = runs(layout, kinds, like if len(like) <= storage.style.max_rank else ())
+    if len(shape) > storage.style.max_rank:
+        return False
+    arranged = {}
+    for index, (value, view) in enumerate(zip(values, views, strict=True)):
+        own = [size if kind and kind[index] else 1 for size, kind in shape]
+        while constant(view.base) is not None and own[:1] == [1] and view not in full:
+            own.pop(0)
+        digits = [digit for digit in layout if view.dims[digit.axis] > 1]
+        arranged[value] = storage.arrange(view, digits, own)
+    inputs = [None if value is None else arranged[value] for value in node.inputs]
+    storage.define(output, storage.again(node, inputs, [size for size, _ in shape]), layout)
+    return True
+
+
+def _expand(storage: Storage, node: ir.Node) -> bool:
+    output = node.outputs[0]
+    sizes = known_dims(output)
+    view = _padded(storage, operands(node)[0], len(sizes))
+    if view.dims == sizes:
+        storage.views[output] = view
+        return True
+    layout = View.of(output).layout
+    shape = runs(layout, [view.dims[digit.axis] > 1 for digit in layout])
+    repeats = [1 if kept else size for size, kept in shape]
+    if len(sizes) <= storage.style.max_rank or prod(repeats) % BATCH == 0:
+        return False
+    source = storage.dense(view, [size if kept else 1 for size, kept in shape])
+    expanded = storage.again(node, [source, np.array(repeats)], [size for size, _ in shape])
+    storage.define(output, expanded, layout)
+    return True
+
+
+def _shape(storage: Storage, node: ir.Node) -> bool:
+    """Reads the batch size off the model's input, so that no view is built to be measured."""
+    emit, output = storage.emit, node.outputs[0]
+    sizes = known_dims(node.inputs[0])[attribute(node, "start", 0) : attribute(node, "end")]
+    result = emit.const(np.array([size if size % BATCH else 0 for size in sizes], np.int64))
+    multiples = np.array([0 if size % BATCH else size // BATCH for size in sizes], np.int64)
+    if multiples.any():
+        source = next(v for v in emit.graph.inputs if v.shape and v.shape[0] == "batch")
+        if node.inputs[0] is source:
+            return False
+        result = emit("Add", emit("Mul", emit("Shape", source, end=1), multiples), result)
+    storage.views[output] = View.of(shaped(result, [len(sizes)], output))
+    return True
+
+
+def _padded(storage: Storage, value: ir.Value, rank: int) -> View:
+    view = storage.view(value)
+    return storage.reshaped(view, (1,) * (rank - len(view.dims)) + view.dims)
+
+
+RULES = {**dict.fromkeys(UNARY | BROADCASTING, _elementwise), "Expand": _expand, "Shape": _shape}

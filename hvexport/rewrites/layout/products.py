@@ -1,0 +1,159 @@
+"""Matrix products need the summed axis innermost; the order of all other digits is free."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from hvexport.graph.edit import Array, attribute, constant, operand
+from hvexport.graph.layers import is_layer
+from hvexport.graph.shapes import known_dims, shaped
+from hvexport.rewrites.layout.axis_ops import Frame
+from hvexport.rewrites.layout.storage import Storage, runs
+from hvexport.rewrites.layout.view import Digit, Layout, View, home_order, rehomed, size_of
+
+# With fewer channels, as in an image, gathering patches costs more than the convolution.
+_MIN_PATCH_CHANNELS = 8
+
+
+def _matmul(storage: Storage, node: ir.Node) -> bool:
+    left, right = (storage.view(value) for value in node.inputs)
+    rank = len(known_dims(node.outputs[0]))
+    if min(len(left.dims), len(right.dims)) < 2:
+        return False
+    if (matrix := _matrix(node.inputs[0])) is not None and constant(right.base) is None:
+        if _resample(storage, node, right, rank - 2, matrix):
+            return True
+    elif (matrix := _matrix(node.inputs[1])) is not None:
+        if is_layer(node) or not _resample(storage, node, left, rank - 1, matrix.T):
+            _linear(storage, node, left)
+        return True
+    return _batched(storage, node, left, right)
+
+
+def _matrix(value: ir.Value | None) -> Array | None:
+    array = constant(value)
+    return array if array is not None and array.ndim == 2 else None
+
+
+def _resample(storage: Storage, node: ir.Node, view: View, axis: int, matrix: Array) -> bool:
+    """A constant matrix applied along an axis that is not innermost, with nothing moved."""
+    frame, output = Frame.of(view, [axis]), node.outputs[0]
+    place = next(index for index, digit in enumerate(frame.layout) if digit.axis == axis)
+    outer, inner = size_of(frame.layout[:place]), size_of(frame.layout[place + 1 :])
+    if inner == 1:
+        return False
+    source = storage.arrange(view, frame.layout, [outer, view.dims[axis], inner])
+    result = storage.again(node, [matrix, source], [outer, len(matrix), inner])
+    storage.define(output, result, frame.resized(known_dims(output)).layout)
+    return True
+
+
+def _linear(storage: Storage, node: ir.Node, view: View) -> None:
+    axis, output = len(view.dims) - 1, node.outputs[0]
+    rows, summed = view.around(axis)
+    weight = node.inputs[1]
+    width = known_dims(output)[-1]
+    if summed != view.along(axis):  # reordering the weight's rows is free
+        on_rows = [replace(digit, axis=0) for digit in summed]
+        stored = storage.view(weight)
+        weight = storage.arrange(stored, on_rows + stored.along(1), stored.dims)
+    source = storage.arrange(view, rows + summed, [size_of(rows), size_of(summed)])
+    result = storage.again(node, [source, weight], [size_of(rows), width])
+    storage.define(output, result, rehomed([*rows, Digit(axis, 1, width, 1, 0)]))
+
+
+def _conv(storage: Storage, node: ir.Node) -> bool:
+    """A convolution whose patches tile the map is a MatMul on channels-last data."""
+    view, weight = storage.view(node.inputs[0]), constant(node.inputs[1])
+    if node not in storage.token_region or weight is None or weight.ndim != 4:
+        return False
+    batch, channels, height, width = view.dims
+    _, per_group, tall, wide = weight.shape
+    if (
+        per_group != channels
+        or list(attribute(node, "strides", [1, 1])) != [tall, wide]
+        or any(attribute(node, "pads", []))
+        or max(attribute(node, "dilations", [1])) > 1
+        or height % tall
+        or width % wide
+        or (tall * wide > 1 and channels < _MIN_PATCH_CHANNELS)
+    ):
+        return False
+    patches = storage.reshaped(view, [batch, channels, height // tall, tall, width // wide, wide])
+    patches = patches.transpose([0, 2, 4, 3, 5, 1])
+    rows, summed = patches.around(3, 4, 5)[0], patches.along(3, 4, 5)
+    source = storage.arrange(patches, rows + summed, [size_of(rows), size_of(summed)])
+    sizes, output = [size_of(rows), len(weight)], node.outputs[0]
+    matrix = weight.transpose(2, 3, 1, 0).reshape(-1, len(weight))
+    result = shaped(storage.emit("MatMul", source, matrix), sizes, output)
+    if (bias := operand(node, 2)) is not None:
+        result = shaped(
+            storage.emit("Add", result, storage.dense(storage.view(bias))), sizes, output
+        )
+    rows = [replace(digit, axis=(0, 2, 3)[digit.axis]) for digit in rows]
+    storage.define(output, result, rehomed([*rows, Digit(1, 1, len(weight), 1, 0)]))
+    return True
+
+
+def _batched(storage: Storage, node: ir.Node, left: View, right: View) -> bool:
+    output = node.outputs[0]
+    sizes = known_dims(output)
+    row, column = len(sizes) - 2, len(sizes) - 1
+    left, right = (
+        storage.reshaped(view, (1,) * (len(sizes) - len(view.dims)) + view.dims)
+        for view in (left, right)
+    )
+    full = [view for view in (left, right) if view.dims[:row] == sizes[:row]]
+    guide = (full or [View.of(output)])[0]
+    batch = [digit for digit in guide.layout if digit.axis < row]
+    rows, summed = ([d for d in left.layout if d.axis == axis] for axis in (row, column))
+    columns = [digit for digit in right.layout if digit.axis == column]
+    if len(full) == 2:
+        shape = [(size, (True, True)) for size in _batch_shape(left, batch, rows, summed)]
+    else:
+        shape = runs(batch, [(left.dims[d.axis] > 1, right.dims[d.axis] > 1) for d in batch])
+    if len(shape) + 2 > storage.style.max_rank:
+        return False
+    inputs = []
+    matrices = [(rows, summed), ([replace(digit, axis=row) for digit in summed], columns)]
+    for side, (view, (down, across)) in enumerate(zip((left, right), matrices, strict=True)):
+        digits = [digit for digit in batch if view.dims[digit.axis] > 1]
+        lead = [size if kind and kind[side] else 1 for size, kind in shape]
+        inputs.append(_operand(storage, view, digits, lead, down, across))
+    result = storage.again(node, inputs, [*(size for size, _ in shape), *sizes[row:]])
+    # The columns were a channel if they were innermost, and then heads are one with them.
+    storage.define(output, result, batch + rows + _as_channel(batch + rows, columns))
+    return True
+
+
+def _batch_shape(left: View, batch: Layout, rows: Layout, summed: Layout) -> list[int]:
+    """(windows, heads), the form in which targets recognise attention."""
+    stored = known_dims(left.base)
+    if left.layout == batch + rows + summed and stored[2:] == (size_of(rows), size_of(summed)):
+        return list(stored[:2])
+    token = min((digit.stride for digit in rows), default=0)
+    heads = size_of(digit for digit in batch if digit.stride < token)
+    return [size_of(batch) // heads, heads]
+
+
+def _as_channel(others: Layout, columns: Layout) -> Layout:
+    """`columns`, at home inside all the `others`, which came from another tensor."""
+    lowest = min((digit.home for digit in others), default=0)
+    if all(digit.home < lowest for digit in columns):
+        return columns
+    return [replace(d, home=home_order(columns)[::-1].index(d) - len(columns)) for d in columns]
+
+
+def _operand(
+    storage: Storage, view: View, batch: Layout, lead: list[int], down: Layout, across: Layout
+) -> ir.Value:
+    sizes = [*lead, size_of(down), size_of(across)]
+    stored_swapped = bool(down and across) and view.layout[-1].axis == down[0].axis
+    if not (storage.style.swap_apart and stored_swapped) or constant(view.base) is not None:
+        return storage.arrange(view, batch + down + across, sizes)
+    source = storage.arrange(view, batch + across + down, [*lead, sizes[-1], sizes[-2]])
+    swap = [*range(len(lead)), len(lead) + 1, len(lead)]
+    return shaped(storage.emit("Transpose", source, perm=swap), sizes, source)
+
+
+RULES = {"MatMul": _matmul, "Conv": _conv}

@@ -1,0 +1,56 @@
+"""Constant folding and clean-up, by onnxsim. Position biases and masks become constants here."""
+
+import onnx_ir as ir
+import onnxsim
+from onnx_ir.passes import common
+
+from hvexport.graph.edit import fresh_name, module_of, operands
+from hvexport.graph.layers import name_layers
+from hvexport.graph.shapes import dims
+
+_SKIPPED = [
+    # These write operators that are not standard, or not in our opset.
+    *("fuse_attention", "fuse_gqa", "fuse_rms_norm", "fuse_rope"),
+    # This one would undo padding that was made explicit.
+    "fuse_pad_into_pool",
+    # These hide layers from our own rewrites, which do the same across more operators.
+    *("fuse_qkv", "fuse_matmul_into_conv", "fuse_reduce_sum_into_conv"),
+    *("fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched"),
+]
+
+
+def simplify(model: ir.Model) -> int:
+    name_layers(model.graph)
+    before = model.graph
+    proto, _ = onnxsim.simplify(ir.to_proto(model), skipped_optimizers=_SKIPPED, certify=False)
+    model.graph = ir.from_proto(proto).graph
+    _restore(before, model.graph)
+    return max(len(before) - len(model.graph), 1)
+
+
+def tidy(model: ir.Model) -> int:
+    """Shares equal constants and equal nodes, and drops what is unused."""
+    before = len(model.graph)
+    common.RemoveUnusedNodesPass()(model)
+    common.DeduplicateInitializersPass(size_limit=1 << 20)(model)
+    common.CommonSubexpressionEliminationPass()(model)
+    return before - len(model.graph)
+
+
+def _restore(before: ir.Graph, after: ir.Graph) -> None:
+    """Puts back what onnxsim drops: where each node came from, and shapes in terms of the batch."""
+    values = {value.name: value for node in before for value in node.outputs}
+    nodes = {node.name: node for node in before}
+    for node in after:
+        made = next((values[v.name].producer() for v in node.outputs if v.name in values), None)
+        origin = nodes.get(node.name) or made
+        if origin is None:
+            origin = next(filter(None, (value.producer() for value in operands(node))), node)
+        if node.name not in nodes:
+            node.name = fresh_name(after, f"{module_of(origin)}/{node.op_type}")
+        node.metadata_props.update(origin.metadata_props)
+        for value in node.outputs:
+            if dims(value) is None:
+                value.shape = values[value.name].shape if value.name in values else None
+    for old, new in zip(before.outputs, after.outputs, strict=True):
+        new.shape = old.shape

@@ -1,0 +1,95 @@
+"""Attention with one head needs neither a key nor a value projection.
+
+    softmax((x Wq + bq) (y Wk + bk)^T) (y Wv + bv) Wo
+    softmax(((x Wq + bq) Wk^T) y^T) y (Wv Wo) + bv Wo
+
+The key's bias adds the same amount to a whole row of scores, which softmax ignores, and the
+value's passes through because the weights sum to one. With several heads each would need the
+whole of `y`, which costs more than it saves, so those are left alone.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from hvexport.graph.edit import (
+    Emitter,
+    attribute,
+    constant,
+    nodes,
+    operands,
+    replace,
+    sole_consumer,
+)
+from hvexport.graph.layers import Layer, averages_rows, is_activation_product
+from hvexport.graph.moves import chain_from, chain_into, replay
+from hvexport.graph.shapes import dims, known_dims
+from hvexport.rewrites.merge_linears import composed, ends_whole
+
+Projection = tuple[Layer, list[ir.Node]]
+
+
+def absorb_single_heads(model: ir.Model) -> int:
+    products = [n for n in nodes(model.graph, "MatMul") if is_activation_product(n)]
+    known = [node for node in products if all(dims(v) for v in (*node.inputs, *node.outputs))]
+    return sum(_keys(node) or _values(node) for node in known)
+
+
+def _projection(value: ir.Value, axis: int) -> Projection | None:
+    """The Linear whose whole output is `axis` of `value`, and the moves in between."""
+    start, chain = chain_into(value)
+    layer = Layer.making(start)
+    if layer is None or layer.is_conv or not sole_consumer(start):
+        return None
+    return (layer, chain) if ends_whole(start, chain, axis) else None
+
+
+def _widens(layer: Layer) -> bool:
+    return layer.weight.shape[0] >= layer.weight.shape[1] > 1
+
+
+def _keys(product: ir.Node) -> bool:
+    left, right = operands(product)
+    queries, keys = _projection(left, -1), _projection(right, -2)
+    if not queries or not keys or not _widens(keys[0]) or not _ends_in_softmax(product.outputs[0]):
+        return False
+    (query, query_moves), (key, key_moves), emit = queries, keys, Emitter(product)
+    onto = key.weight.T.astype(np.float64)
+    name = f"{query.key}+{key.key}"
+    merged = query.copy(emit, query.input, onto @ query.weight, onto @ query.bias, name)
+    scores = emit(
+        "MatMul",
+        replay(emit, query.output, query_moves, merged),
+        replay(emit, key.output, key_moves, key.input),
+    )
+    replace(product.outputs[0], scores)
+    return True
+
+
+def _ends_in_softmax(scores: ir.Value) -> bool:
+    """Whether only constants are added to each row of `scores` before its softmax."""
+    keys = known_dims(scores)[-1]
+    while node := sole_consumer(scores, "Reshape", "Add", "Softmax"):
+        sizes = dims(node.outputs[0])
+        if not sizes or sizes[-1] != keys:
+            return False
+        if node.op_type == "Softmax":
+            return attribute(node, "axis", -1) in (-1, len(sizes) - 1)
+        if node.op_type == "Add" and constant(node.inputs[1]) is None:
+            return False
+        scores = node.outputs[0]
+    return False
+
+
+def _values(product: ir.Node) -> bool:
+    values, mixed = _projection(operands(product)[1], -1), product.outputs[0]
+    if not values or not _widens(values[0]) or not averages_rows(product):
+        return False
+    moves, end = chain_from(mixed)
+    after = Layer.at(sole_consumer(end, "MatMul"))
+    if after is None or not ends_whole(mixed, moves, -1):
+        return False
+    (value, value_moves), emit = values, Emitter(after.node)
+    source = replay(emit, value.output, value_moves, value.input)
+    source = replay(emit, mixed, moves, emit("MatMul", product.inputs[0], source))
+    replace(after.output, after.copy(emit, source, *composed(value, after)))
+    return True
