@@ -1,0 +1,156 @@
+"""Linear, convolution, norms and attention, in the plain forms that the rewrites look for."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from hvexport.capture.aten.call import Call, Size, fixed_shape, per_axis, rank, shape_of, translates
+
+Optional = ir.Value | None
+
+
+@translates("linear")
+def linear(op: Call, x: ir.Value, weight: ir.Value, bias: Optional) -> ir.Value | None:
+    if rank(weight) != 2:
+        return None
+    product = op("MatMul", x, op("Transpose", weight, perm=[1, 0]))
+    return product if bias is None else op("Add", product, bias)
+
+
+@translates("conv1d", "conv2d", "conv3d")
+def convolution(
+    op: Call,
+    x: ir.Value,
+    weight: ir.Value,
+    bias: Optional,
+    stride: Sequence[int],
+    padding: Sequence[Size],
+    dilation: Sequence[int],
+    groups: Size,
+) -> ir.Value | None:
+    count = rank(weight) - 2
+    if rank(x) != rank(weight) or not all(isinstance(n, int) for n in (*padding, groups)):
+        return None
+    return op(
+        "Conv",
+        *(x, weight) if bias is None else (x, weight, bias),
+        strides=per_axis(stride, count),
+        pads=per_axis(padding, count) * 2,
+        dilations=per_axis(dilation, count),
+        group=groups,
+    )
+
+
+def _filled(op: Call, x: ir.Value, axes: range, fill: float) -> ir.Value:
+    sizes = [op.size(x, axis) for axis in axes]
+    known = [size for size in sizes if isinstance(size, int)]
+    if len(known) == len(sizes):
+        return op.const(np.full(known, fill))
+    return op("Expand", fill, op.vector(sizes))
+
+
+@translates("batch_norm")
+def batch_norm(
+    op: Call,
+    x: ir.Value,
+    weight: Optional,
+    bias: Optional,
+    mean: Optional,
+    variance: Optional,
+    training: bool,
+    _momentum: float,
+    epsilon: float,
+    _cudnn: bool,
+) -> ir.Value | None:
+    if training:
+        return None
+    weight = weight or _filled(op, x, range(1, 2), 1.0)
+    bias = bias or _filled(op, x, range(1, 2), 0.0)
+    return op("BatchNormalization", x, weight, bias, mean, variance, epsilon=float(epsilon))
+
+
+@translates("layer_norm")
+def layer_norm(
+    op: Call,
+    x: ir.Value,
+    shape: Sequence[Size],
+    weight: Optional,
+    bias: Optional,
+    epsilon: float,
+    _cudnn: bool,
+) -> ir.Value:
+    weight = weight or _filled(op, x, range(-len(shape), 0), 1.0)
+    affine = [weight] if bias is None else [weight, bias]
+    return op("LayerNormalization", x, *affine, axis=-len(shape), epsilon=float(epsilon))
+
+
+@translates("group_norm")
+def group_norm(
+    op: Call, x: ir.Value, groups: int, weight: Optional, bias: Optional, epsilon: float, _: bool
+) -> ir.Value:
+    """The form that other exporters write, so that one rewrite serves them all."""
+    y = op("Reshape", x, [0, groups, -1])
+    y = op("InstanceNormalization", y, np.ones(groups), np.zeros(groups), epsilon=float(epsilon))
+    y = op("Reshape", y, fixed_shape(shape_of(x)) or op("Shape", x))
+    for op_type, term in (("Mul", weight), ("Add", bias)):
+        if term is not None:
+            y = op(op_type, y, op("Reshape", term, [-1, *[1] * (rank(x) - 2)]))
+    return y
+
+
+@translates("gelu")
+def gelu(op: Call, x: ir.Value, approximate: str) -> ir.Value | None:
+    return op("Gelu", x, approximate=approximate) if op.opset >= 20 else None
+
+
+@translates("mean.dim")
+def mean(op: Call, x: ir.Value, dims: Sequence[int] | None, keep: bool, *_: Any) -> ir.Value | None:
+    if not dims or x.dtype != ir.DataType.FLOAT or op.result.element_size() != 4:
+        return None
+    return op("ReduceMean", x, list(dims), keepdims=int(keep))
+
+
+@translates("var.dim", "var.correction")
+def variance(
+    op: Call, x: ir.Value, dims: Sequence[int] | None, correction: float | None, keep: bool
+) -> ir.Value:
+    """`correction` is 1 by default, and `var.dim` passes `unbiased` in its place."""
+    axes = list(dims or range(rank(x)))
+    deviation = op("Sub", x, op("ReduceMean", x, axes, keepdims=1))
+    biased = op("ReduceMean", op("Mul", deviation, deviation), axes, keepdims=int(keep))
+    lost = 1.0 if correction is None else float(correction)
+    if not lost:
+        return biased
+    sizes = [op.size(x, axis) for axis in axes]
+    known = [size for size in sizes if isinstance(size, int)]
+    if len(known) == len(sizes):
+        return op("Mul", biased, math.prod(known) / (math.prod(known) - lost))
+    count = op("CastLike", op("ReduceProd", op.vector(sizes), keepdims=0), x)
+    return op("Mul", biased, op("Div", count, op("Sub", count, lost)))
+
+
+@translates("scaled_dot_product_attention")
+def attention(
+    op: Call,
+    query: ir.Value,
+    key: ir.Value,
+    value: ir.Value,
+    mask: Optional,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> ir.Value | None:
+    head = shape_of(query)[-1]
+    boolean = mask is not None and mask.dtype == ir.DataType.BOOL
+    if dropout or causal or grouped or boolean or not isinstance(head, int):
+        return None
+    last = rank(key) - 1
+    query = op("Mul", query, head**-0.5 if scale is None else float(scale))
+    scores = op("MatMul", query, op("Transpose", key, perm=[*range(last - 1), last, last - 1]))
+    if mask is not None:
+        scores = op("Add", scores, mask)
+    return op("MatMul", op("Softmax", scores, axis=-1), value)

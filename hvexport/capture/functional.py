@@ -1,0 +1,88 @@
+"""Prepares a traced program for translation, without tracing it again where that can be avoided.
+
+PyTorch's decomposition traces the whole model a second time, and costs more than all the rest.
+Most vision models need it only for a few in-place operators such as `x += y`.
+"""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.onnx._internal.exporter import _core, _fx_passes
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+
+def prepare_directly(program: ExportedProgram, registry: ONNXRegistry) -> bool:
+    """Edits `program` so that every node has a translation, or says that it must be decomposed."""
+    _fx_passes.remove_assertion_nodes(program.graph_module)
+    nodes = list(program.graph.nodes)
+    order = {node: position for position, node in enumerate(nodes)}
+    sharing = defaultdict(list)
+    for node in nodes:
+        if isinstance(node.meta.get("val"), torch.Tensor):
+            sharing[StorageWeakRef(node.meta["val"].untyped_storage())].append(node)
+
+    targets = {}
+    for node in nodes:
+        if node.op == "get_attr":
+            return False
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        targets[node] = node.target
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            targets[node] = _out_of_place(node)
+            if targets[node] is None:
+                return False
+            aliases = sharing[StorageWeakRef(node.meta["val"].untyped_storage())]
+            earlier = [alias for alias in aliases if order[alias] < order[node]]
+            if not earlier or any(_outlives(alias, order[node], order) for alias in earlier):
+                return False
+        if not registry.is_registered(targets[node]):
+            return False
+    for node, target in targets.items():
+        node.target = target
+    if any(map(_mixes_types, targets)):
+        _fx_passes.insert_type_promotion_nodes(program.graph_module)
+    return True
+
+
+def decompose(program: ExportedProgram, registry: ONNXRegistry) -> ExportedProgram:
+    return _core._prepare_exported_program_for_export(program, registry=registry)
+
+
+def _out_of_place(node: Node) -> Any:
+    """`add` for `add_`, if it gives the same type."""
+    target: Any = node.target
+    name = target.overloadpacket.__name__
+    if not name.endswith("_") or not isinstance(node.meta.get("val"), torch.Tensor):
+        return None
+    if name != "detach_" and (torch.Tag.inplace_view in target.tags or _mixes_types(node)):
+        return None
+    plain = getattr(getattr(torch.ops.aten, name[:-1], None), target._overloadname, None)
+    alike = plain is not None and len(plain._schema.arguments) == len(target._schema.arguments)
+    return plain if alike and (torch.Tag.pointwise in plain.tags or name in _ALSO_PLAIN) else None
+
+
+_ALSO_PLAIN = ("detach_", "dropout_", "hardswish_", "hardsigmoid_", "hardtanh_", "leaky_relu_")
+
+
+def _outlives(alias: Node, position: int, order: dict[Node, int]) -> bool:
+    """Whether anything could see, through `alias`, a write made at `position`."""
+    return alias.op == "placeholder" or any(order[user] > position for user in alias.users)
+
+
+def _mixes_types(node: Node) -> bool:
+    """Whether PyTorch may have promoted an operand of `node` to another type."""
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    name = target.overloadpacket.__name__
+    if target.is_view or name in ("index", "reshape", "to", "expand", "pad"):
+        return False
+    values = [item.meta.get("val") for item in (node, *node.all_input_nodes)]
+    tensors = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    return any(getattr(tensor, "dtype", None) != torch.float32 for tensor in tensors)

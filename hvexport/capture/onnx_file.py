@@ -1,0 +1,74 @@
+"""An existing ONNX file, brought to the state in which a trace leaves a graph."""
+
+from ast import literal_eval
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript import version_converter
+
+from hvexport.capture.program import Axes
+from hvexport.capture.source import Source
+from hvexport.capture.translate import tidy
+from hvexport.graph.edit import Emitter, nodes, operand, operands
+from hvexport.graph.shapes import infer_shapes
+from hvexport.runtime.errors import InputError
+
+
+def read_onnx(source: Source, axes: Axes) -> tuple[ir.Model, bool]:
+    """The graph, and whether it had a Squeeze that could take the batch axis."""
+    assert source.onnx_path is not None
+    model, opset = ir.load(source.onnx_path, format="protobuf"), source.options.opset
+    ir.external_data.load_to_model(model)
+    common.RemoveInitializersFromInputsPass()(model)
+    model.ir_version = max(model.ir_version, 10)
+    version_converter.convert_version(model, opset, fallback=True)
+    if (found := model.opset_imports.get("")) != opset:
+        raise InputError(
+            f"{source.onnx_path.name} has opset {found}, and cannot be converted to {opset}: "
+            "export it again, or give an --opset nearer its own"
+        )
+    _name_nodes(model.graph)
+    common.ClearMetadataAndDocStringPass()(model)
+    common.NameFixPass()(model)
+    _declare_inputs(model.graph, source, axes)
+    tidy(model)
+    squeezes = source.options.batch == "dynamic" and _give_squeezes_axes(model)
+    common.ShapeInferencePass(strict_mode=False)(model)
+    tidy(model, infer=True)
+    return model, squeezes
+
+
+def _name_nodes(graph: ir.Graph) -> None:
+    """Both of PyTorch's exporters leave the module behind, each in its own way."""
+    for number, node in enumerate(graph):
+        module = (node.name or "").rpartition("/")[0].strip("/").replace("/", ".")
+        if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+            module = ["", *literal_eval(scopes)][-2]
+        node.name = f"{module}/{node.op_type}_{number}"
+
+
+def _declare_inputs(graph: ir.Graph, source: Source, axes: Axes) -> None:
+    """Sizes that the options leave free get our names, and the rest are fixed."""
+    specs = {spec.name: spec for spec in source.inputs}
+    for value in graph.inputs:
+        name = value.name or ""
+        free = axes.get(name, {})
+        value.shape = ir.Shape([free.get(i, size) for i, size in enumerate(specs[name].shape)])
+    # The file's own symbols may mean anything, and its shapes may be those of one sample.
+    for node in graph:
+        for value in node.outputs:
+            value.shape = None
+
+
+def _give_squeezes_axes(model: ir.Model) -> bool:
+    """A Squeeze with no axes would take a dynamic batch away whenever it is 1."""
+    bare = [node for node in nodes(model.graph, "Squeeze") if operand(node, 1) is None]
+    changed = False
+    for node in bare:
+        infer_shapes(model)
+        shape = operands(node)[0].shape
+        if shape is not None and (ones := [i for i, size in enumerate(shape) if size == 1]):
+            node.resize_inputs(2)
+            node.replace_input_with(1, Emitter(node).const(ones))
+            changed |= not shape.is_static()
+    return changed

@@ -1,0 +1,155 @@
+"""Runs `torch.export`, noting where each operator was called and what the trace assumed."""
+
+import contextlib
+import io
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx import config as fx_config
+from torch.fx.traceback import annotate
+from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+from torch.overrides import TorchFunctionMode
+
+from hvexport.capture.places import Place, describe_frame, module_paths, place_in
+from hvexport.capture.source import Source
+from hvexport.capture.source_io import flatten_outputs
+from hvexport.graph.edit import Array
+
+PLACE = "hvexport.place"  # the key of a traced node's Place in its custom metadata
+WRAPPED = "model"  # what the wrapper puts before each parameter's name
+
+Axes = Mapping[str, Mapping[int, str]]  # input -> dynamic axis -> batch, height or width
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something that the trace assumed of the dynamic sizes."""
+
+    claim: sympy.Basic
+    symbols: Mapping[sympy.Symbol, str]
+    where: str
+    in_python: bool  # made by the model's own `if` or `int()`, not within an operator
+
+    @property
+    def axes(self) -> set[str]:
+        return {self.symbols[symbol] for symbol in self.claim.free_symbols}
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        values = {symbol: sympy.Integer(sizes[name]) for symbol, name in self.symbols.items()}
+        try:
+            return bool(self.claim.xreplace(values))
+        except ZeroDivisionError:
+            return False
+
+
+@dataclass(frozen=True)
+class Program:
+    exported: ExportedProgram
+    symbols: dict[sympy.Symbol, str]
+    conditions: list[Condition]
+    frozen: dict[str, str]  # a size that did not stay free -> where it was fixed
+
+
+class _Watcher(TorchFunctionMode):
+    """Cheaper and finer than PyTorch's stack traces, which keep only frames named `forward`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.paths = module_paths(model)
+        self.guards: list[Any] = []
+        self.guard_places: dict[int, Place] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in ("size", "dim"):
+            return func(*args, **kwargs or {})
+        place = place_in(traceback.walk_stack(sys._getframe()), self.paths) or Place("", None)
+        known = len(self.guards)
+        with annotate({PLACE: place}):
+            result = func(*args, **kwargs or {})
+        self.guard_places.update(dict.fromkeys(range(known, len(self.guards)), place))
+        return result
+
+
+def export(source: Source, feeds: Mapping[str, Array], axes: Axes) -> Program:
+    module = source.module
+    assert module is not None
+    watcher = _Watcher(module)
+    symbols: dict[sympy.Symbol, str] = {}
+
+    class Wrapper(nn.Module):
+        def forward(self, tensors: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+            for name, named in axes.items():
+                for axis, meaning in named.items():
+                    size: Any = tensors[name].shape[axis]
+                    if isinstance(size, torch.SymInt):
+                        symbols[size.node.expr] = meaning
+                        watcher.guards = size.node.shape_env.guards
+            with watcher:
+                results = flatten_outputs(self.get_submodule(WRAPPED)(*tensors.values()))
+            return tuple(results.values())
+
+    wrapper = Wrapper()
+    wrapper.add_module(WRAPPED, module)
+    tensors = {name: torch.tensor(array) for name, array in feeds.items()}
+    free = {name: dict.fromkeys(axes.get(name, ()), Dim.AUTO) or None for name in feeds}
+    with torch.no_grad():
+        exported = set_onnx_exporting_flag(torch.export.export)(
+            wrapper, (tensors,), dynamic_shapes=(free,) if axes else None, strict=False
+        )
+    conditions = _conditions(watcher, symbols)
+    return Program(exported, symbols, conditions, _frozen(exported, feeds, axes, conditions))
+
+
+def _conditions(watcher: _Watcher, symbols: Mapping[sympy.Symbol, str]) -> list[Condition]:
+    conditions: dict[sympy.Basic, Condition] = {}
+    for number, guard in enumerate(watcher.guards):
+        if guard.expr.free_symbols <= symbols.keys() and guard.expr not in conditions:
+            place = watcher.guard_places.get(number)
+            where = str(place) if place else describe_frame(guard.sloc.framework_loc)
+            conditions[guard.expr] = Condition(guard.expr, symbols, where, place is None)
+    return list(conditions.values())
+
+
+def _frozen(
+    exported: ExportedProgram, feeds: Mapping[str, Array], axes: Axes, conditions: list[Condition]
+) -> dict[str, str]:
+    given = exported.graph_signature.user_inputs
+    shapes = [node.meta["val"].shape for node in exported.graph.nodes if node.name in given]
+    sizes = {
+        (name, axis, meaning): shape[axis]
+        for name, shape in zip(feeds, shapes, strict=True)
+        for axis, meaning in axes.get(name, {}).items()
+    }
+    traced = {meaning: feeds[name].shape[axis] for name, axis, meaning in sizes}
+    frozen = {}
+    for (_, _, meaning), size in sizes.items():
+        if isinstance(size, int) or size.node.expr.is_number:
+            others = [{**traced, meaning: traced[meaning] * factor} for factor in (2, 7)]
+            causes = (c.where for c in conditions if not any(map(c.holds, others)))
+            frozen[meaning] = next(causes, "the model")
+    return frozen
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """PyTorch warns about its own internals, and prints a whole graph when a trace fails."""
+    disabled, untraced = logging.root.manager.disable, fx_config.do_not_emit_stack_traces
+    logging.disable(logging.ERROR)
+    fx_config.do_not_emit_stack_traces = True
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+        fx_config.do_not_emit_stack_traces = untraced

@@ -1,0 +1,190 @@
+"""From a traced PyTorch program to an ONNX graph whose nodes know their module and line."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import sympy
+import torch
+from onnx_ir.passes import common
+from onnxscript import optimizer, version_converter
+from torch.export import ExportedProgram
+from torch.onnx._internal.exporter import _core, _errors
+from torch.onnx._internal.exporter._registration import OnnxDecompMeta, ONNXRegistry
+
+from hvexport.capture import functional
+from hvexport.capture.aten import TRANSLATIONS, Call
+from hvexport.capture.aten.call import Translation
+from hvexport.capture.places import LINE, Place
+from hvexport.capture.program import PLACE, WRAPPED
+from hvexport.graph.edit import attribute, constant, prune
+from hvexport.runtime.errors import InputError
+
+
+def translate(program: ExportedProgram, opset: int, symbols: Mapping[Any, str]) -> ir.Model:
+    """`symbols` names the dynamic sizes of the inputs."""
+    registry, model = _registry(), None
+    if functional.prepare_directly(program, registry):
+        try:
+            model = _translate(program, opset)
+        except InputError:
+            pass  # a decomposition may have what the direct translation lacks
+    if model is None:
+        program = functional.decompose(program, registry)
+        model = _translate(program, opset)
+    _name_sizes(model, program, symbols)
+    version_converter.convert_version(model, opset)
+    model = model.clone()  # plain values, without the exporter's overloaded operators
+    _drop_unused(model)
+    for name, weight in list(model.graph.initializers.items()):
+        weight.name = name.removeprefix(f"{WRAPPED}.")
+        _store_transposed(weight)
+    tidy(model)
+    return model
+
+
+def tidy(model: ir.Model, infer: bool = False) -> None:
+    """Folds small constants, so that the exact rewrites find their operands ready."""
+    optimizer.fold_constants(model, onnx_shape_inference=infer)
+    _drop_unused(model)
+    common.NameFixPass()(model)
+
+
+def _drop_unused(model: ir.Model) -> None:
+    common.RemoveUnusedNodesPass()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.IdentityEliminationPass()(model)
+
+
+@cache
+def _registry() -> ONNXRegistry:
+    registry = ONNXRegistry.from_torchlib()
+    for target, translation in TRANSLATIONS.items():
+        stock = [meta for meta in registry.get_decomps(target) if not meta.is_complex]
+        function = _with_fallback(translation, stock[0].onnx_function if stock else None)
+        ours = OnnxDecompMeta(function, target, None, is_custom=True, skip_signature_inference=True)
+        registry._register(target, ours)
+    return registry
+
+
+def _with_fallback(translation: Translation, stock: Callable[..., Any] | None) -> Translation:
+    def function(*args: Any, call: Call, **kwargs: Any) -> Any:
+        rest = call.target._schema.arguments[len(args) :]
+        result = translation(call, *args, *(kwargs.get(a.name, a.default_value) for a in rest))
+        if result is not None:
+            return result
+        if stock is None:
+            raise NotImplementedError("it has no ONNX form with these arguments")
+        return stock(*args, **kwargs)
+
+    return function
+
+
+def _translate(program: ExportedProgram, opset: int) -> ir.Model:
+    ours = {
+        node: node.kwargs
+        for module in program.graph_module.modules()
+        for node in module.graph.nodes
+        if node.target in TRANSLATIONS
+    }
+    for node, kwargs in ours.items():
+        node.kwargs = {**kwargs, "call": Call(node, opset)}
+    try:
+        model: ir.Model = _core._exported_program_to_onnx_program(
+            program, registry=_registry()
+        ).model
+    except _errors.ConversionError as error:
+        raise _refusal(error) from error
+    finally:
+        for node, kwargs in ours.items():
+            node.kwargs = kwargs
+
+    origins = {node: _origin(node.meta["node"]) for node in model.graph if "node" in node.meta}
+    common.ClearMetadataAndDocStringPass()(model)
+    for value in (*model.graph.inputs, *model.graph.initializers.values(), *model.graph.outputs):
+        value.metadata_props.clear()
+    for number, made in enumerate(model.graph):
+        place = origins.get(made, Place("", None))
+        made.meta.clear()
+        made.name = f"{place.module}/{made.op_type}_{number}"
+        if place.line:
+            made.metadata_props[LINE] = place.line
+    return model
+
+
+def _origin(node: torch.fx.Node) -> Place:
+    """A node that a pass inserted takes the place of its reader."""
+    while PLACE not in node.meta.get("custom", {}):
+        if not node.users:
+            return Place("", None)
+        node = next(iter(node.users))
+    place: Place = node.meta["custom"][PLACE]
+    return place
+
+
+def _refusal(error: _errors.ConversionError) -> InputError:
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    assert trace is not None
+    node = trace.tb_frame.f_locals["node"]  # the exporter's loop names it only in prose
+    root: BaseException = error
+    while root.__cause__ is not None:
+        root = root.__cause__
+    missing = isinstance(root, _errors.DispatchError)
+    cause = "ONNX has no such operator" if missing else str(root).split("\n")[0][:300]
+    return InputError(
+        f"stage capture: cannot export {node.target} in {_origin(node)}: {cause}. "
+        "Write that line with other operators"
+    )
+
+
+def _name_sizes(model: ir.Model, program: ExportedProgram, symbols: Mapping[Any, str]) -> None:
+    """`batch`, `K*batch`, `height` and `width` keep a meaning; other sizes get a mere name."""
+    names: dict[str, int | str] = {}
+    for node in program.graph.nodes if symbols else ():
+        held = node.meta.get("val")
+        for tensor in held if isinstance(held, Sequence) else [held]:
+            for size in getattr(tensor, "shape", ()):
+                if not isinstance(size, int) and str(size.node) not in names:
+                    name = _size_name(size.node.expr, symbols)
+                    names[str(size.node)] = f"size_{len(names)}" if name is None else name
+    made = (value for node in model.graph for value in node.outputs)
+    for value in (*model.graph.inputs, *made):
+        if value.shape is not None and not value.shape.is_static():
+            dims = [n if isinstance(n, int) else names.get(n.value or "") for n in value.shape]
+            value.shape = ir.Shape(dims)
+
+
+def _size_name(size: sympy.Expr, symbols: Mapping[Any, str]) -> int | str | None:
+    if size in symbols:
+        return symbols[size]
+    if any(symbols.get(symbol) != "batch" for symbol in size.free_symbols):
+        return None
+    batches = (2, 3, 5, 101)
+    found = [
+        int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(n)))) for n in batches
+    ]
+    factor = found[0] // batches[0]
+    if found == [factor * n for n in batches]:
+        return "batch" if factor == 1 else f"{factor}*batch"
+    return found[0] if not size.free_symbols else None
+
+
+def _store_transposed(weight: ir.Value) -> None:
+    """Stores a Linear's weight as MatMul reads it, so that folding does not lose its name."""
+    readers = [use.node for use in weight.uses()]
+    if not readers or any(
+        n.op_type != "Transpose" or n.outputs[0].is_graph_output() for n in readers
+    ):
+        return
+    array = constant(weight)
+    if array is None or any(list(attribute(node, "perm", ())) != [1, 0] for node in readers):
+        return
+    weight.const_value = ir.tensor(np.ascontiguousarray(array.T), name=weight.name)
+    weight.shape = ir.Shape(array.T.shape)
+    for node in readers:
+        node.outputs[0].replace_all_uses_with(weight)
+        prune(node)

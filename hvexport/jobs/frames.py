@@ -1,0 +1,44 @@
+"""Camera to answer: the graph takes uint8 NHWC frames, and normalises them itself."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from hvexport.graph.edit import Array, Emitter
+from hvexport.graph.shapes import infer_shapes
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.images import Preprocessing
+
+INPUT_KEY, FRAMES = "hvexport.input", "uint8 NHWC"
+
+
+def accept_frames(model: ir.Model, preprocessing: Preprocessing) -> None:
+    """Changes the first input, in place and under its own name, from float NCHW to uint8 NHWC."""
+    graph, channels = model.graph, len(preprocessing.mean)
+    image = graph.inputs[0]
+    shape = image.shape
+    if shape is None or len(shape) != 4 or shape[1] != channels or image.dtype != ir.DataType.FLOAT:
+        raise InputError(
+            f"--uint8-input needs a first input of float images, N x {channels} x H x W, "
+            f"and {image.name} is {image.dtype} {shape}"
+        )
+    frames = ir.val(image.name, ir.DataType.UINT8, [shape[0], shape[2], shape[3], shape[1]])
+    mean, std = (np.reshape(v, (-1, 1, 1)) for v in (preprocessing.mean, preprocessing.std))
+    emit = Emitter(graph[0])
+    pixels = emit("Cast", frames, to=int(ir.DataType.FLOAT))  # all that TensorRT allows on uint8
+    planes = emit("Transpose", pixels, perm=[0, 3, 1, 2])
+    image.replace_all_uses_with(emit("Add", emit("Mul", planes, 1 / (255 * std)), -mean / std))
+    graph.inputs[0] = frames
+    model.metadata_props[INPUT_KEY] = FRAMES
+    infer_shapes(model)
+
+
+def as_frames(
+    feeds: Mapping[str, Array], preprocessing: Preprocessing
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """`feeds` with the image rounded to pixels: as frames, and as the float model takes those."""
+    name, image = next(iter(feeds.items()))
+    pixels = (np.moveaxis(image, 1, -1) * preprocessing.std + preprocessing.mean) * 255
+    frames = np.ascontiguousarray(pixels.round().clip(0, 255), np.uint8)
+    return {**feeds, name: frames}, {**feeds, name: preprocessing.normalise(frames)}

@@ -1,0 +1,105 @@
+"""Names the first line of a PyTorch model whose result the captured graph does not have.
+
+The model is run as it is, since a trace that took another branch agrees with itself. Results are
+matched to the graph's values by their contents, so nothing depends on how either side names them.
+"""
+
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from hvexport.capture.places import Place, module_paths, place_in
+from hvexport.capture.source import Source
+from hvexport.capture.source_io import flatten_outputs
+from hvexport.graph.edit import Array
+from hvexport.graph.evaluate import Feeds, evaluator
+from hvexport.runtime.metrics import relative_error
+
+_BUCKETS = 61
+_SIGNS = np.random.default_rng(0).choice([-1.0, 1.0], 4099).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class _Result:
+    order: int
+    place: Place
+    size: int
+    sketch: Array
+    parents: list["_Result"]
+
+
+def _sketch(array: Array) -> Array:
+    """A few signed sums that lie about as far apart as the whole tensors do."""
+    flat = np.nan_to_num(array.astype(np.float64).ravel(), posinf=0, neginf=0)
+    signed = np.pad(flat * np.resize(_SIGNS, flat.size), (0, -flat.size % _BUCKETS))
+    sums: Array = signed.reshape(-1, _BUCKETS).sum(0)
+    return sums
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.paths, self.count = module_paths(model), 0
+        self.results: Any = WeakTensorKeyDictionary()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        parents = [self.results[t] for t in _tensors((args, kwargs)) if t in self.results]
+        returned = func(*args, **kwargs or {})
+        written = args[0] if getattr(func, "__name__", "") == "__setitem__" else returned
+        if parents and (tensors := _tensors(written)):
+            place = place_in(traceback.walk_stack(sys._getframe()), self.paths)
+            for tensor in tensors:
+                self.note(tensor, place or Place("", None), parents)
+        return returned
+
+    def note(self, tensor: torch.Tensor, place: Place, parents: list[_Result]) -> None:
+        self.count += 1
+        values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().numpy()
+        self.results[tensor] = _Result(self.count, place, values.size, _sketch(values), parents)
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def divergence_in_capture(
+    source: Source, model: ir.Model, feeds: Feeds, tolerance: float
+) -> Place | None:
+    assert source.module is not None
+    made = [v for node in model.graph for v in node.outputs if isinstance(v.type, ir.TensorType)]
+    sketches = defaultdict(list)
+    for array in (*feeds.values(), *evaluator(model, made)(feeds)):
+        sketches[array.size].append(_sketch(array))
+
+    recorder = _Recorder(source.module)
+    tensors = {name: torch.tensor(array) for name, array in feeds.items()}
+    for tensor in tensors.values():
+        recorder.note(tensor, Place("", None), [])
+    with torch.no_grad(), recorder:
+        outputs = flatten_outputs(source.module(*tensors.values()))
+
+    # Back from the outputs, through wrong results only: a result that nothing needs is no fault.
+    pending = [recorder.results[t] for t in outputs.values() if t in recorder.results]
+    seen, wrong = set(), []
+    while pending:
+        result = pending.pop()
+        if result in seen:
+            continue
+        seen.add(result)
+        if all(relative_error(s, result.sketch) > tolerance for s in sketches[result.size]):
+            wrong.append(result)
+            pending += result.parents
+    return min(wrong, key=lambda result: result.order).place if wrong else None
