@@ -10,12 +10,14 @@ __version__ = "0.1.0"
 # Resolved on first use, so that a device or `--help` never pays for importing torch.
 _HOMES: dict[str, str] = {
     "create_model": "zoo.create",
+    "export_onnx": "jobs.export",
 }
 
 if TYPE_CHECKING:
+    from hvexport.jobs.export import export_onnx
     from hvexport.zoo.create import create_model
 
-__all__ = ["CheckFailed", "HvexportError", "InputError", "create_model"]
+__all__ = ["CheckFailed", "HvexportError", "InputError", "create_model", "export_onnx"]
 
 
 def __getattr__(name: str) -> Any:

@@ -50,7 +50,7 @@ def _fixed_batch(source: Source, size: Size | None, batch: int | None = None) ->
 
 
 def _batch_of_one(source: Source, size: Size | None) -> Capture:
-    """A model that squeezes its batch axis away is traced at a larger batch, and then fixed at 1."""
+    """A model that squeezes its batch axis away is traced at a larger batch, then fixed at 1."""
     direct: Capture | InputError
     try:
         direct = _fixed_batch(source, size)

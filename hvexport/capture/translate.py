@@ -1,6 +1,7 @@
 """From a traced PyTorch program to an ONNX graph whose nodes know their module and line."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -27,10 +28,8 @@ def translate(program: ExportedProgram, opset: int, symbols: Mapping[Any, str]) 
     """`symbols` names the dynamic sizes of the inputs."""
     registry, model = _registry(), None
     if functional.prepare_directly(program, registry):
-        try:
+        with suppress(InputError):  # a decomposition may have what the direct translation lacks
             model = _translate(program, opset)
-        except InputError:
-            pass  # a decomposition may have what the direct translation lacks
     if model is None:
         program = functional.decompose(program, registry)
         model = _translate(program, opset)

@@ -11,14 +11,17 @@ from typing import Annotated, Any
 import typer
 
 import hvexport
+from hvexport.runtime import flags
 from hvexport.runtime.console import Outcome, run_command
 
 # Command name -> "module:function" in this package, in the order that `--help` shows.
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "onnx": "onnx:onnx",
+}
 
 _SHARED_FLAGS = {
-    "as_json": typer.Option("--json", help="Print the result as JSON, and nothing else."),
-    "quiet": typer.Option("--quiet", "-q", help="Show no progress."),
+    "as_json": typer.Option("--json", help=flags.JSON),
+    "quiet": typer.Option("--quiet", "-q", help=flags.QUIET),
 }
 
 app = typer.Typer(
