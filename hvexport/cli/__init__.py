@@ -16,7 +16,13 @@ from hvexport.runtime.console import Outcome, run_command
 
 # Command name -> "module:function" in this package, in the order that `--help` shows.
 COMMANDS: dict[str, str] = {
+    "list": "info:list_models",
     "onnx": "onnx:onnx",
+    "verify": "bundles:verify",
+    "bench": "bundles:bench",
+    "predict": "bundles:predict",
+    "report": "bundles:report",
+    "doctor": "info:doctor",
 }
 
 _SHARED_FLAGS = {

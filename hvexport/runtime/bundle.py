@@ -64,6 +64,10 @@ class Bundle:
             self._intact.add(name)
         return path
 
+    def owns(self, path: Path) -> bool:
+        names = (MANIFEST, *self.manifest.hashes)
+        return any((self.folder / name).resolve() == path.resolve() for name in names)
+
     def check_files(self) -> None:
         for name in self.manifest.hashes:
             self.path(name)

@@ -14,6 +14,7 @@ from typing import Any
 from hvexport.runtime.errors import CheckFailed, HvexportError, InputError
 from hvexport.runtime.progress import CLEAR_LINE, log
 from hvexport.runtime.records import dumps
+from hvexport.runtime.text import printable
 
 INTERNAL_ERROR, INTERRUPTED = 3, 130
 
@@ -46,16 +47,13 @@ def run_command(command: Callable[[], Outcome], as_json: bool, quiet: bool = Fal
     return 0 if outcome.passed else CheckFailed.exit_status
 
 
-def printable(text: str) -> str:
-    """Names come from users' files, and must not drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-
-
 def _explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, HvexportError):
         return str(error), error.exit_status
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", INTERRUPTED
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error}: install it with pip", InputError.exit_status
     if isinstance(error, MemoryError):
         return "out of memory: try a smaller size or batch", InputError.exit_status
     if isinstance(error, OSError) and error.strerror:

@@ -4,7 +4,7 @@ import math
 import os
 import platform
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -25,6 +25,14 @@ class Machine:
     instruction_sets: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     board: str = ""
+
+    def same_as(self, other: "Machine") -> bool:
+        """Whether the same kernels would run on both."""
+        return replace(self, versions={}) == replace(other, versions={}) and all(
+            self.versions.get(name, version) == version
+            for name, version in other.versions.items()
+            if name not in ("python", "numpy")
+        )
 
     def __str__(self) -> str:
         return f"{self.board or self.cpu}, {self.cores} core{'s' * (self.cores != 1)}"

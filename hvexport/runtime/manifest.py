@@ -105,6 +105,8 @@ class Selection:
     threads: int | None = None
     device: str | None = None
     by: Literal["build", "bench"] = "build"
+    latency_ms: float | None = None
+    """As `bench` measured it there."""
 
 
 @dataclass
@@ -130,6 +132,12 @@ class Manifest:
     @property
     def title(self) -> str:
         return self.source.name + ("" if self.source.trained else " (untrained)")
+
+    @property
+    def batch(self) -> int:
+        """The size of the first input's first axis; 1 where that is dynamic."""
+        size = (self.inputs[0].shape or [1])[0]
+        return size if isinstance(size, int) else 1
 
     @property
     def kept(self) -> list[Candidate]:

@@ -11,6 +11,7 @@ def pack_runtime() -> bytes:
     """The same sources always give the same bytes."""
     runtime = Path(__file__).parent
     sources = [runtime.parent / "__init__.py", *sorted(runtime.rglob("*.py"))]
+    sources += sorted(runtime.glob("*.txt"))
     files = {path.relative_to(runtime.parents[1]).as_posix(): path.read_bytes() for path in sources}
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:

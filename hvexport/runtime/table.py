@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvexport.runtime.manifest import Candidate, Manifest
+from hvexport.runtime.text import aligned
 from hvexport.runtime.timing import Latency
 
 # Field of Row -> heading and format. The columns without a format are text.
@@ -117,16 +118,22 @@ def bundle_text(manifest: Manifest, folder: Path | None) -> str:
 def bundle_notes(manifest: Manifest) -> list[str]:
     notes = []
     for candidate in filter(manifest.is_selected, manifest.kept):
-        accuracy = candidate.accuracy
-        if accuracy and accuracy.top1_loss is not None and accuracy.top1_loss_interval:
-            low, high = (100 * bound for bound in accuracy.top1_loss_interval)
-            notes.append(
-                f"{candidate.key}: top-1 loss {100 * accuracy.top1_loss:.1f} points "
-                f"(95% interval {low:.1f} to {high:.1f}, {accuracy.samples} images)"
-            )
+        if note := loss_note(candidate):
+            notes.append(note)
         if candidate.latency and candidate.latency.noisy:
             notes.append(f"{candidate.key}: timings were too noisy to rank close candidates")
     return notes + manifest.notes
+
+
+def loss_note(candidate: Candidate) -> str | None:
+    accuracy = candidate.accuracy
+    if not accuracy or accuracy.top1_loss is None or accuracy.top1_loss_interval is None:
+        return None
+    low, high = (100 * bound for bound in accuracy.top1_loss_interval)
+    return (
+        f"{candidate.key}: top-1 loss {100 * accuracy.top1_loss:.1f} points "
+        f"(95% interval {low:.1f} to {high:.1f}, {accuracy.samples} images)"
+    )
 
 
 def cells(rows: Sequence[Row]) -> tuple[list[str], list[bool], list[list[str]]]:
@@ -139,15 +146,6 @@ def cells(rows: Sequence[Row]) -> tuple[list[str], list[bool], list[list[str]]]:
 def rows_text(rows: Sequence[Row]) -> str:
     headings, numeric, body = cells(rows)
     return aligned([headings, *body], numeric)
-
-
-def aligned(lines: Sequence[Sequence[str]], numeric: Sequence[bool] = ()) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    pads = [str.rjust if right else str.ljust for right in numeric or [False] * len(widths)]
-    return "\n".join(
-        "  ".join(pads[i](text, widths[i]) for i, text in enumerate(line)).rstrip()
-        for line in lines
-    )
 
 
 def _cell(row: Row, name: str) -> str:

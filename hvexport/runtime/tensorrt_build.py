@@ -139,7 +139,8 @@ def _parse_failure(parser: Any) -> str:
     cause = " ".join(error.desc().split())[:400]
     if not error.node_operator():
         return f"TensorRT cannot read the model: {cause}"
-    if "plugin" in cause.lower():  # it looks for a plug-in when it does not know the operator
+    # It looks for a plug-in when it does not know an operator, and says "false" of some it knows.
+    if "plugin" in cause.lower() or cause == "false":
         cause = "it has no such operator"
     module = module_of(error.node_name())
     place = f"in module {module}" if module else f"at node {error.node_name() or error.node()}"

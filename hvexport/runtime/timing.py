@@ -31,9 +31,14 @@ class Latency:
     """Every fifth percentile, from the fastest run to the slowest."""
 
     @property
-    def noisy(self) -> bool:
+    def margin(self) -> float:
+        """The interval's longer side, as a share of the median."""
         low, high = self.interval_ms
-        return max(self.p50_ms - low, high - self.p50_ms) > NOISY * self.p50_ms
+        return max(self.p50_ms - low, high - self.p50_ms) / self.p50_ms
+
+    @property
+    def noisy(self) -> bool:
+        return self.margin > NOISY
 
 
 def race(

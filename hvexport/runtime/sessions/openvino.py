@@ -14,6 +14,7 @@ import openvino as ov
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.sessions.base import Array, Kernel, Session, refusal, refusals
 
+VERSION = ov.__version__.split("-")[0]
 HINT = "INFERENCE_PRECISION_HINT"
 _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8": "int8"}
 
@@ -61,7 +62,7 @@ class OpenVinoSession(Session):
         self.input_names = [_name(port) for port in self._compiled.inputs]
         self.output_names = [_name(port) for port in self._compiled.outputs]
         self.facts = {
-            "version": ov.__version__.split("-")[0],
+            "version": VERSION,
             "device": device,
             "float_precision": _precision(self._compiled.get_property(HINT).to_string()),
         }

@@ -1,0 +1,118 @@
+"""The commands that use a finished bundle. None of them imports torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import hvexport
+from hvexport.runtime import flags
+from hvexport.runtime.console import Outcome
+
+Folder = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder written by `build`.")]
+Targets = Annotated[list[str] | None, typer.Option("--target", metavar="T", help=flags.TARGETS)]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help=flags.DEVICE)]
+Provider = Annotated[str | None, typer.Option(metavar="NAME", help=flags.PROVIDER)]
+
+
+def verify(
+    bundle: Folder,
+    val: Annotated[
+        Path | None,
+        typer.Option(metavar="IMAGES", help="Photos to judge on. Default: the stored inputs."),
+    ] = None,
+    targets: Targets = None,
+    threads: Threads = None,
+    device: Device = None,
+    provider: Provider = None,
+) -> Outcome:
+    """Check a bundle's files, and judge its models on this machine."""
+    result = hvexport.verify(
+        bundle, val, targets=targets or (), threads=threads, device=device, provider=provider
+    )
+    return Outcome(result, str(result), result.passed)
+
+
+def bench(
+    bundle: Folder,
+    targets: Targets = None,
+    threads: Annotated[
+        list[str] | None, typer.Option(metavar="N,...", help=flags.THREAD_LIST)
+    ] = None,
+    batch: Annotated[list[str] | None, typer.Option(metavar="N,...", help=flags.BATCH_LIST)] = None,
+    device: Device = None,
+    provider: Provider = None,
+    seconds: Annotated[float, typer.Option(help=flags.SECONDS)] = flags.DEFAULT_SECONDS,
+    select: Annotated[bool, typer.Option("--select", help=flags.SELECT)] = False,
+    profile: Annotated[bool, typer.Option("--profile", help=flags.PROFILE)] = False,
+    ssh: Annotated[
+        str | None, typer.Option(metavar="HOST", help="Run on this machine instead, through ssh.")
+    ] = None,
+    ssh_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="An option of ssh, such as Port=2222; repeatable."),
+    ] = None,
+    python: Annotated[str, typer.Option(metavar="PATH", help="The Python on HOST.")] = "python3",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.json", help=flags.RESULTS)
+    ] = None,
+) -> Outcome:
+    """Check and time a bundle's candidates, here or over ssh."""
+    from hvexport.runtime.remote import Remote
+
+    result = hvexport.bench(
+        bundle,
+        targets=targets or (),
+        threads=flags.numbers(threads or ()),
+        batches=flags.numbers(batch or ()),
+        device=device,
+        provider=provider,
+        seconds=seconds,
+        select=select,
+        ssh=None if ssh is None else Remote(ssh, python, ssh_option or ()),
+        output=output,
+    )
+    return Outcome(result, result.text(profile), result.passed)
+
+
+def predict(
+    bundle: Folder,
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Photos or folders.")],
+    top: Annotated[int, typer.Option(metavar="N", help="Classes to show for each photo.")] = 5,
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="Default: the fastest that runs here.")
+    ] = None,
+    candidate: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A candidate or a precision. Default: the selected one."),
+    ] = None,
+    threads: Threads = None,
+    device: Annotated[
+        str | None,
+        typer.Option("--device", "--provider", metavar="NAME", help="The target's device."),
+    ] = None,
+) -> Outcome:
+    """Classify photos with a bundle."""
+    result = hvexport.predict(
+        bundle, images, top=top, target=target, threads=threads, device=device, candidate=candidate
+    )
+    return Outcome(result, str(result))
+
+
+def report(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(metavar="BUNDLE...", help="Bundles, and any JSON files from `bench -o`."),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Default: report.html, .md or .csv."),
+    ] = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="html|md|csv", help="Default: by the file's extension.")
+    ] = None,
+) -> Outcome:
+    """Write a report on bundles and devices: HTML, Markdown or CSV."""
+    path = hvexport.write_report(sources, output, format)
+    return Outcome({"path": path}, f"wrote {path}")

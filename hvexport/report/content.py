@@ -1,0 +1,125 @@
+"""What a report says, whatever its format."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvexport.runtime import results
+from hvexport.runtime.bundle import MANIFEST, Bundle
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.machine import Machine
+from hvexport.runtime.manifest import Candidate, Manifest
+from hvexport.runtime.progress import log
+from hvexport.runtime.results import BenchResult, Measurement
+from hvexport.runtime.table import Row, bundle_notes, bundle_rows
+from hvexport.runtime.timing import Latency
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A point of the charts. `error` is the build's, on held-out inputs, where there is one."""
+
+    label: str
+    precision: str
+    latency: Latency
+    error: float | None
+    selected: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    """Figures that were taken together, by `build` or by `bench`."""
+
+    command: str
+    place: str
+    machine: Machine
+    rows: list[Row]
+    notes: list[str]
+    timed: list[Timed]
+    profiles: list[Measurement]
+
+
+@dataclass(frozen=True)
+class Section:
+    folder: Path
+    manifest: Manifest
+    runs: list[Run]
+
+    @property
+    def layered(self) -> list[Candidate]:
+        """For each target, the candidate whose layers are shown: the selected one if it has any."""
+        with_layers = [item for item in self.manifest.kept if item.layers]
+        ranked = sorted(with_layers, key=self.manifest.is_selected)
+        return list({item.target: item for item in ranked}.values())
+
+
+def gather(sources: Sequence[str | os.PathLike[str]]) -> list[Section]:
+    """A section for each bundle, with its own `results` and any result files among `sources`."""
+    paths = list(dict.fromkeys(map(Path, sources)))
+    files = [path for path in paths if path.is_file() and path.name != MANIFEST]
+    bundles = [Bundle(path) for path in paths if path not in files]
+    if not bundles:
+        raise InputError("name at least one bundle; result files go with the bundle they are from")
+    named = {path.resolve(): results.read_result(path) for path in files}
+    for path, result in named.items():
+        if all(result.build_id != bundle.manifest.build_id for bundle in bundles):
+            raise InputError(f"{path} is from another build of {result.model}: run bench again")
+    sections = []
+    for bundle in bundles:
+        bundle.check_files()
+        manifest = bundle.manifest
+        found = (_stored_results(bundle) | named).values()
+        runs = [_bench_run(r, manifest) for r in found if r.build_id == manifest.build_id]
+        sections.append(Section(bundle.folder, manifest, [_build_run(bundle), *runs]))
+    return sections
+
+
+def _stored_results(bundle: Bundle) -> dict[Path, BenchResult]:
+    found = {}
+    for path in sorted((bundle.folder / results.FOLDER).glob("*.json")):
+        try:
+            found[path.resolve()] = result = results.read_result(path)
+        except InputError as error:
+            log.warning("left out: %s", error)
+            continue
+        if result.build_id != bundle.manifest.build_id:
+            log.warning("left out: %s is from an earlier build", path)
+    return found
+
+
+def _build_run(bundle: Bundle) -> Run:
+    manifest, reference = bundle.manifest, bundle.manifest.reference
+    timed = [
+        Timed(c.key, c.shown_precision, c.latency, _error(c), manifest.is_selected(c))
+        for c in manifest.kept
+        if c.latency
+    ]
+    if reference.latency:
+        timed.insert(0, Timed(reference.name, "fp32", reference.latency, None, False))
+    place = str(manifest.machine) + (f", threads: {manifest.threads}" if manifest.threads else "")
+    rows = bundle_rows(manifest, bundle.folder)
+    return Run("build", place, manifest.machine, rows, bundle_notes(manifest), timed, [])
+
+
+def _bench_run(result: BenchResult, manifest: Manifest) -> Run:
+    errors = {item.key: _error(item) for item in manifest.kept}
+    settings = {(item.threads, item.batch) for item in result.measurements}
+    timed = [
+        Timed(
+            item.key + f" t{item.threads or '-'} b{item.batch}" * (len(settings) > 1),
+            item.precision,
+            item.latency,
+            errors.get(item.key, item.error),
+            result.is_fastest(item),
+        )
+        for item in result.measurements
+        if item.latency
+    ]
+    profiles = [item for item in result.measurements if result.is_fastest(item) and item.modules]
+    rows, notes = results.result_rows(result), results.result_notes(result)
+    return Run("bench", result.place, result.machine, rows, notes, timed, profiles)
+
+
+def _error(candidate: Candidate) -> float | None:
+    return candidate.accuracy.error if candidate.accuracy else None

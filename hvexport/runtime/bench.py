@@ -1,0 +1,205 @@
+"""Checking and timing a bundle's candidates on this machine."""
+
+import statistics
+import time
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from hvexport.runtime.availability import portable, runnable
+from hvexport.runtime.bundle import PORTABLE, Bundle
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.flags import DEFAULT_SECONDS
+from hvexport.runtime.machine import thermals, this_machine, usable_cores
+from hvexport.runtime.manifest import Candidate
+from hvexport.runtime.parity import stored_parity
+from hvexport.runtime.probe import probe
+from hvexport.runtime.profile import by_module, by_precision
+from hvexport.runtime.progress import log, track
+from hvexport.runtime.results import BenchResult, Choice, Measurement
+from hvexport.runtime.sessions import MAX_THREADS, Array, Session, SessionError
+from hvexport.runtime.timing import clearly_faster, race
+
+MAX_BATCH, MAX_SECONDS = 1024, 3600
+
+Engines = dict[str, bytes]
+"""Candidate key -> the engine that this device built for it."""
+
+
+@dataclass(frozen=True)
+class BenchOptions:
+    """By default: every target that runs here, all cores, the bundle's own batch size."""
+
+    targets: list[str] = field(default_factory=list)
+    threads: list[int] = field(default_factory=list)
+    batches: list[int] = field(default_factory=list)
+    device: str | None = None
+    provider: str | None = None
+    seconds: float = DEFAULT_SECONDS
+    """Spent timing each candidate, at each thread count and batch size."""
+
+    def __post_init__(self) -> None:
+        limits = ("threads", self.threads, MAX_THREADS), ("batch", self.batches, MAX_BATCH)
+        for name, values, limit in limits:
+            if not all(1 <= value <= limit for value in values):
+                raise InputError(f"{name} must be from 1 to {limit}, not {values}")
+        if not 0 <= self.seconds <= MAX_SECONDS:
+            raise InputError(f"seconds must be from 0 to {MAX_SECONDS}, not {self.seconds}")
+
+
+@dataclass
+class _Entrant:
+    candidate: Candidate
+    record: Measurement
+    session: Session | None = None
+    model: Path | bytes = b""
+
+
+def measure(bundle: Bundle, options: BenchOptions) -> tuple[BenchResult, Engines]:
+    return _Bench(bundle, options).run()
+
+
+class _Bench:
+    def __init__(self, bundle: Bundle, options: BenchOptions) -> None:
+        self.bundle, self.options, self.manifest = bundle, options, bundle.manifest
+        self.here = runnable(bundle, options.targets, options.device, options.provider)
+        self.samples = bundle.samples()
+        self.batches = {
+            batch: self._feeds(batch) for batch in options.batches or [self.manifest.batch]
+        }
+        self.engines: Engines = {}
+        self.result = BenchResult(
+            self.manifest.title, self.manifest.build_id, this_machine(), thermals()
+        )
+        self.result.skipped = self.here.skipped
+
+    def run(self) -> tuple[BenchResult, Engines]:
+        kept = self.bundle.candidates(self.here.devices)
+        baselines = [portable(target) for target in self.here.devices if target != "tensorrt"]
+        for turn, threads in enumerate(dict.fromkeys(self.options.threads or [usable_cores()])):
+            # A GPU's time does not depend on the CPU's threads.
+            taking_part = [c for c in baselines + kept if not turn or c.target != "tensorrt"]
+            taking_part.sort(key=lambda candidate: list(self.here.devices).index(candidate.target))
+            entrants = [self._enter(candidate, threads) for candidate in taking_part]
+            for batch, feeds in self.batches.items():
+                self._time(entrants, batch, feeds)
+            entrants.clear()  # frees the sessions before the next ones are made
+        for target in self.here.devices:
+            self._choose(target)
+        self._note_conditions()
+        return self.result, self.engines
+
+    def _feeds(self, batch: int) -> dict[str, Array]:
+        feeds = dict(self.samples[0][0])
+        dynamic = [s.name for s in self.manifest.inputs if s.shape and isinstance(s.shape[0], str)]
+        if not dynamic and batch != self.manifest.batch:
+            raise InputError(
+                f"the bundle is fixed at batch {self.manifest.batch}: build it with --batch {batch} "
+                "or --batch dynamic"
+            )
+        for name in dynamic:
+            feeds[name] = feeds[name][np.arange(batch) % len(feeds[name])]
+        return feeds
+
+    def _enter(self, candidate: Candidate, threads: int) -> _Entrant:
+        """Load `candidate` and check it. A failure is a result, and the others still run."""
+        log.info("loading and checking %s", candidate.key)
+        record = Measurement(
+            candidate.target,
+            candidate.name,
+            candidate.shown_precision,
+            None if candidate.target == "tensorrt" else threads,
+            batch=0,
+            baseline=candidate.name == PORTABLE,
+            accuracy_checked=candidate.checked != "unchecked",
+        )
+        for name in candidate.files:
+            self.bundle.path(name)  # hashing is no part of the load time
+        start = time.perf_counter()
+        try:
+            device = self.here.devices[candidate.target]
+            session, file = self.bundle.open_file(candidate, record.threads, device)
+            record.load_s, record.facts = time.perf_counter() - start, session.facts
+            parity = stored_parity(session, candidate, self.samples, self.manifest.budget)
+        except SessionError as error:
+            record.failures = [str(error)]
+            return _Entrant(candidate, record)
+        record.error, record.failures = parity.error, parity.failures
+        if session.built_engine:
+            self.engines[candidate.key] = session.built_engine
+        model = session.built_engine or file
+        return _Entrant(candidate, record, session if parity.passed else None, model)
+
+    def _time(self, entrants: list[_Entrant], batch: int, feeds: dict[str, Array]) -> None:
+        records = [replace(entrant.record, batch=batch) for entrant in entrants]
+        self.result.measurements += records
+        calls = {
+            index: partial(session.infer, [feeds[name] for name in session.input_names])
+            for index, entrant in enumerate(entrants)
+            if (session := entrant.session)
+        }
+        log.info("timing %d models at batch %d", len(calls), batch)
+        latencies = race(calls, self.options.seconds * len(calls))
+        base = {records[i].target: latencies[i].p50_ms for i in calls if records[i].baseline}
+        for index in track(calls, "profiling"):
+            record, latency, entrant = records[index], latencies[index], entrants[index]
+            record.latency, record.throughput = latency, 1e3 * batch / latency.p50_ms
+            if record.target in base:
+                record.speedup = base[record.target] / latency.p50_ms
+            if entrant.session and entrant.session.compute_ms() is not None:
+                record.compute_ms = _median_compute_ms(entrant.session, feeds)
+            if not record.baseline:
+                self._probe(entrant, record, feeds)
+
+    def _probe(self, entrant: _Entrant, record: Measurement, feeds: dict[str, Array]) -> None:
+        device = self.here.devices[record.target]
+        try:
+            found = probe(entrant.candidate, entrant.model, feeds, record.threads, device)
+        except SessionError as error:
+            self.result.notes.append(f"{record.key} could not be profiled: {error}")
+            return
+        record.peak_mb, record.modules = found.peak_mb, by_module(found.kernels)
+        record.time_by_precision = by_precision(found.kernels)
+
+    def _choose(self, target: str) -> None:
+        """The fastest that passes, at the first batch size and over all thread counts."""
+        first_batch = next(iter(self.batches))
+        own = [m for m in self.result.measurements if m.target == target and not m.baseline]
+        timed = [(m, m.latency) for m in own if m.latency and m.batch == first_batch]
+        if not timed:
+            self.result.passed = False
+            self.result.notes.append(f"no {target} candidate passes on this machine")
+            return
+        best, latency = min(timed, key=lambda pair: pair[1].p50_ms)
+        too_close = [
+            other.candidate
+            for other, its_latency in timed
+            if other is not best and other.threads == best.threads
+            if not clearly_faster(latency, its_latency)
+        ]
+        device = self.here.devices[target]
+        self.result.fastest[target] = Choice(
+            best.candidate, best.threads, device, latency.p50_ms, too_close
+        )
+
+    def _note_conditions(self) -> None:
+        result, before = self.result, self.result.thermals_before
+        after = result.thermals_after = thermals()
+        if any(item.latency and item.latency.noisy for item in result.measurements):
+            result.notes.append(
+                "too noisy to rank close candidates: stop other work, or raise --seconds"
+            )
+        if before.celsius is not None and after.celsius is not None:
+            result.notes.append(f"hottest sensor: {before.celsius:.0f} C, then {after.celsius:.0f}")
+        if (after.throttle_events or 0) > (before.throttle_events or 0):
+            result.notes.append("the CPU was throttled during the run: these figures are too slow")
+
+
+def _median_compute_ms(session: Session, feeds: dict[str, Array], runs: int = 50) -> float:
+    times = []
+    for _ in range(runs):
+        session.run(feeds)
+        times.append(session.compute_ms() or 0.0)
+    return statistics.median(times)

@@ -1,0 +1,31 @@
+"""Checking a session against the outputs that a bundle stores, which needs no photos."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hvexport.runtime.bundle import Sample
+from hvexport.runtime.manifest import Candidate
+from hvexport.runtime.metrics import Accuracy, Budget, Comparison
+from hvexport.runtime.sessions import Session
+
+# Rounding to 8 or 16 bits falls differently on another processor's kernels.
+_DEVICE_SPREAD = 1.25
+
+
+def stored_parity(
+    session: Session, candidate: Candidate, samples: Sequence[Sample], budget: Budget
+) -> Accuracy:
+    """Whether this device computes what the build verified.
+
+    The budget holds over many photos, and these few inputs may be harder ones. So a candidate
+    that met it may also come as close to them as it did at build time.
+    """
+    comparison = Comparison(classes=False)
+    for feeds, expected in samples:
+        comparison.add(session.run(feeds), expected)
+    accuracy = comparison.verdict(candidate.precision, budget)
+    met_budget = candidate.accuracy is not None and candidate.accuracy.passed
+    at_build = candidate.stored_error if met_budget and candidate.precision != "fp32" else None
+    if at_build is not None and accuracy.error < _DEVICE_SPREAD * at_build:
+        return replace(accuracy, failures=[])
+    return accuracy

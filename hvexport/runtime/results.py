@@ -1,0 +1,152 @@
+"""What `bench` measured on one device, and its JSON file."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hvexport.runtime.machine import Machine, Thermals
+from hvexport.runtime.profile import ModuleTime
+from hvexport.runtime.records import dumps, from_json, read_versioned, write_whole
+from hvexport.runtime.table import Row, rows_text
+from hvexport.runtime.text import aligned
+from hvexport.runtime.timing import Latency
+
+FORMAT, FORMAT_VERSION = "hvexport-bench", 1
+FOLDER = "results"
+_PROFILE_LINES = 25
+
+
+@dataclass
+class Measurement:
+    """One candidate at one thread count and batch size. One that fails parity is not timed."""
+
+    target: str
+    candidate: str
+    precision: str
+    threads: int | None
+    batch: int
+    baseline: bool = False
+    """The bundle's `model.onnx`, which speed-ups are measured against. It is never selected."""
+    accuracy_checked: bool = True
+    error: float | None = None
+    failures: list[str] = field(default_factory=list)
+    latency: Latency | None = None
+    compute_ms: float | None = None
+    throughput: float | None = None
+    speedup: float | None = None
+    load_s: float | None = None
+    peak_mb: float | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    time_by_precision: dict[str, float] = field(default_factory=dict)
+    modules: list[ModuleTime] = field(default_factory=list)
+
+    @property
+    def key(self) -> str:
+        return f"{self.target}/{self.candidate}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    candidate: str
+    threads: int | None
+    device: str | None
+    latency_ms: float
+    too_close: list[str] = field(default_factory=list)
+    """Candidates that the run could not tell apart from this one."""
+
+
+@dataclass
+class BenchResult:
+    model: str
+    build_id: str
+    machine: Machine
+    thermals_before: Thermals
+    thermals_after: Thermals | None = None
+    measurements: list[Measurement] = field(default_factory=list)
+    fastest: dict[str, Choice] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    passed: bool = True
+    selected: bool = False
+    notes: list[str] = field(default_factory=list)
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def place(self) -> str:
+        """The machine, and any accelerators in it that were used."""
+        devices = {str(item.facts.get("device", "CPU")) for item in self.measurements}
+        return ", ".join([str(self.machine), *sorted(d for d in devices if d[:3] != "CPU")])
+
+    def is_fastest(self, item: Measurement) -> bool:
+        choice = self.fastest.get(item.target)
+        if choice is None or item.baseline or item.batch != self.measurements[0].batch:
+            return False
+        return (choice.candidate, choice.threads) == (item.candidate, item.threads)
+
+    def text(self, profile: bool = False) -> str:
+        lines = [f"{self.model} on {self.place}", "", rows_text(result_rows(self)), ""]
+        lines.append(
+            "* fastest that passes; speed-up is over FP32 model.onnx; error on stored inputs"
+        )
+        lines += result_notes(self)
+        for item in filter(self.is_fastest, self.measurements if profile else ()):
+            shares = ", ".join(
+                f"{share:.0%} {name}" for name, share in item.time_by_precision.items()
+            )
+            lines += ["", f"{item.key}: kernel time is {shares}", _profile_text(item)]
+        return "\n".join(lines)
+
+    def save(self, bundle: Path, file: Path | None = None) -> Path:
+        """By default into the bundle's `results` folder, one file for each kind of device."""
+        name = re.sub(r"[^a-z0-9]+", "-", self.place.lower()).strip("-")[:120]
+        file = file or bundle / FOLDER / f"{name}.json"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(file, dumps(self).encode())
+        return file
+
+
+def read_result(path: Path) -> BenchResult:
+    return from_json(BenchResult, read_versioned(path, FORMAT, FORMAT_VERSION), str(path))
+
+
+def result_rows(result: BenchResult) -> list[Row]:
+    rows = []
+    for item in result.measurements:
+        row = Row(item.key, item.precision, _verdict(item), result.is_fastest(item))
+        row.threads, row.batch, row.error = item.threads, item.batch, item.error
+        row.load_s, row.peak_mb, row.compute_ms = item.load_s, item.peak_mb, item.compute_ms
+        row.throughput, row.speedup = item.throughput, item.speedup
+        if latency := item.latency:
+            row.latency_ms, row.p90_ms, row.p99_ms = latency.p50_ms, latency.p90_ms, latency.p99_ms
+            row.margin = latency.margin
+        rows.append(row)
+    return rows
+
+
+def result_notes(result: BenchResult) -> list[str]:
+    notes = []
+    for target, choice in result.fastest.items():
+        note = f"{'selected' if result.selected else 'fastest'} for {target}: {choice.candidate}"
+        if choice.too_close:
+            note += f" (too close to rank against {', '.join(choice.too_close)})"
+        notes.append(note)
+    notes += [f"{target} was not run: {reason}" for target, reason in result.skipped.items()]
+    return notes + result.notes
+
+
+def _profile_text(item: Measurement) -> str:
+    total = sum(module.ms for module in item.modules) or 1.0
+    lines = [["module", "ms", "share", "precision", "kernels"]]
+    for module in item.modules[:_PROFILE_LINES]:
+        figures = [f"{module.ms:.3f}", f"{module.ms / total:.1%}", " ".join(module.precisions)]
+        lines.append([module.module or "-", *figures, " ".join(module.ops)])
+    return aligned(lines, [False, True, True, False, False])
+
+
+def _verdict(item: Measurement) -> str:
+    if item.failures:
+        return f"FAIL: {'; '.join(item.failures)}"
+    if item.baseline:
+        return "baseline"
+    return "pass" if item.accuracy_checked else "matches stored outputs; accuracy unchecked"
