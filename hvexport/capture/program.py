@@ -12,10 +12,11 @@ from typing import Any
 
 import sympy
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import config as fx_config
-from torch.fx.traceback import annotate
+from torch.fx.traceback import annotate, preserve_node_meta
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 from torch.overrides import TorchFunctionMode
 
@@ -74,11 +75,24 @@ class _Watcher(TorchFunctionMode):
         if getattr(func, "__name__", "") in ("size", "dim"):
             return func(*args, **kwargs or {})
         place = place_in(traceback.walk_stack(sys._getframe()), self.paths) or Place("", None)
+        if func is F.avg_pool2d and _pools_whole_map(args, kwargs or {}):
+            func, args, kwargs = F.adaptive_avg_pool2d, (args[0], 1), {}
         known = len(self.guards)
         with annotate({PLACE: place}):
             result = func(*args, **kwargs or {})
         self.guard_places.update(dict.fromkeys(range(known, len(self.guards)), place))
         return result
+
+
+def _pools_whole_map(args: Any, kwargs: dict[str, Any]) -> bool:
+    """`avg_pool2d(x, x.shape[2:])`, which would freeze a dynamic size: kernels are plain ints."""
+    if len(args) + len(kwargs) != 2 or not args:
+        return False
+    kernel = args[1] if len(args) == 2 else kwargs["kernel_size"]
+    sides = args[0].shape[-2:]
+    if not isinstance(kernel, tuple | list) or all(isinstance(side, int) for side in sides):
+        return False
+    return list(map(str, kernel)) == list(map(str, sides))
 
 
 def export(source: Source, feeds: Mapping[str, Array], axes: Axes) -> Program:
@@ -95,7 +109,7 @@ def export(source: Source, feeds: Mapping[str, Array], axes: Axes) -> Program:
                     if isinstance(size, torch.SymInt):
                         symbols[size.node.expr] = meaning
                         watcher.guards = size.node.shape_env.guards
-            with watcher:
+            with preserve_node_meta(), watcher:
                 results = flatten_outputs(self.get_submodule(WRAPPED)(*tensors.values()))
             return tuple(results.values())
 

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import OutputFixPass
 
 from hvexport.capture import frozen_batch
 from hvexport.capture.onnx_file import read_onnx
 from hvexport.capture.places import explain
 from hvexport.capture.program import Axes, Condition, Program, export, quiet
 from hvexport.capture.source import Source
-from hvexport.capture.translate import translate
+from hvexport.capture.translate import tidy, translate
 from hvexport.graph.edit import Array, fresh_name
 from hvexport.runtime.errors import HvexportError, InputError
 
@@ -32,16 +33,19 @@ def trace(source: Source) -> ir.Model:
 
 def capture(source: Source, size: Size | None = None) -> Capture:
     """`size` is the one to trace at, where it is dynamic."""
+    dynamic = source.options.batch == "dynamic"
     with quiet():
         if source.module is None:
-            axes = _dynamic_axes(source, source.options.batch == "dynamic")
-            model, squeezes = read_onnx(source, axes)
+            model, squeezes = read_onnx(source, _dynamic_axes(source, dynamic))
             return Capture(model, keeps_batch=squeezes)
-        if source.options.batch == "dynamic":
-            return _any_batch(source, size)
-        if source.inputs[0].shape[0] != 1:
-            return _fixed_batch(source, size)
-        return _batch_of_one(source, size)
+        if dynamic:
+            captured = _any_batch(source, size)
+        elif source.inputs[0].shape[0] == 1:
+            captured = _batch_of_one(source, size)
+        else:
+            captured = _fixed_batch(source, size)
+        tidy(captured.model)
+    return captured
 
 
 def _fixed_batch(source: Source, size: Size | None, batch: int | None = None) -> Capture:
@@ -63,7 +67,7 @@ def _batch_of_one(source: Source, size: Size | None) -> Capture:
     except InputError:
         general = None
     if general is not None and general.keeps_batch:
-        fix_batch(general.model)
+        _fix_batch(general.model)
         conditions = [c for c in general.conditions if "batch" not in c.axes]
         return Capture(general.model, conditions, True)
     if isinstance(direct, InputError):
@@ -71,7 +75,7 @@ def _batch_of_one(source: Source, size: Size | None) -> Capture:
     return Capture(direct.model, direct.conditions)
 
 
-def fix_batch(model: ir.Model) -> None:
+def _fix_batch(model: ir.Model) -> None:
     for value in (*model.graph.inputs, *(v for node in model.graph for v in node.outputs)):
         if value.shape is not None:
             value.shape = value.shape.evaluate({"batch": 1})
@@ -152,6 +156,7 @@ def _program(source: Source, feeds: dict[str, Array], axes: Axes) -> Program:
 def _converted(source: Source, program: Program, feeds: dict[str, Array]) -> Capture:
     squeezes = any(node.target is _SQUEEZE for node in program.exported.graph.nodes)
     model = translate(program.exported, source.options.opset, program.symbols)
+    OutputFixPass()(model)  # a tensor returned twice needs a value for each name
     graph = model.graph
     for number, value in enumerate(v for node in graph for v in node.outputs):
         value.name = f"t_{number}"

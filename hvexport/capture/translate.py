@@ -40,7 +40,6 @@ def translate(program: ExportedProgram, opset: int, symbols: Mapping[Any, str]) 
     for name, weight in list(model.graph.initializers.items()):
         weight.name = name.removeprefix(f"{WRAPPED}.")
         _store_transposed(weight)
-    tidy(model)
     return model
 
 

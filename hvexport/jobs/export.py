@@ -5,14 +5,15 @@ import re
 import uuid
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 from torch import nn
 
-from hvexport.capture.source import Source, open_source
+from hvexport import targets
+from hvexport.capture.opening import open_model
+from hvexport.capture.source import Source
 from hvexport.jobs.frames import accept_frames, as_frames
 from hvexport.jobs.locate import first_divergence
 from hvexport.jobs.metadata import PRODUCER
@@ -96,7 +97,7 @@ def export_onnx(
     settings = model_options(options)
     if output is not None:
         _check_output(Path(output), model)
-    with open_source(model, settings) as source:
+    with open_model(model, settings) as source:
         if uint8_input and source.preprocessing is None:
             raise InputError(
                 "--uint8-input needs a model whose first input is an RGB or grey image"
@@ -176,15 +177,15 @@ def _finished(
     lowered, trials = portable.model.clone(), portable.trials
     if target is not None:
         log.info("lowering for %s", target)
-        lowered = import_module("hvexport.targets").lower(lowered, target)
+        lowered = targets.lower(lowered, target)
     model, preprocessing = lowered.clone(), portable.source.preprocessing
     if uint8_input:
         assert preprocessing is not None
         accept_frames(model, preprocessing)
         pairs = [(*as_frames(trial.feeds, preprocessing), trial.sizes) for trial in trials]
         trials = [Trial(frames, portable.reference(floats), n) for frames, floats, n in pairs]
-    targets = (target,) if target in CPU_TARGETS else CPU_TARGETS
-    results = verify(model, trials, portable.budget, targets, file)
+    runtimes = (target,) if target in CPU_TARGETS else CPU_TARGETS
+    results = verify(model, trials, portable.budget, runtimes, file)
     if (failed := results[-1]).failure is not None:
         feeds, tolerance = portable.trials[0].feeds, portable.budget.fp32_error
         place = first_divergence(portable.model, lowered, feeds, tolerance, failed.target)

@@ -132,6 +132,14 @@ def variance(
     return op("Mul", biased, op("Div", count, op("Sub", count, lost)))
 
 
+@translates("var_mean.dim", "var_mean.correction")
+def variance_and_mean(
+    op: Call, x: ir.Value, dims: Sequence[int] | None, correction: float | None, keep: bool
+) -> list[ir.Value]:
+    average = op("ReduceMean", x, list(dims or range(rank(x))), keepdims=int(keep))
+    return [variance(op, x, dims, correction, keep), average]
+
+
 @translates("scaled_dot_product_attention")
 def attention(
     op: Call,

@@ -37,14 +37,9 @@ def average_pool(
     ceil: bool,
     counted: bool,
     divisor: int | None = None,
-) -> ir.Value | None:
+) -> ir.Value:
     count = _axes_pooled(op)
     kernel, stride, padding = (per_axis(n, count) for n in (kernel, stride or kernel, padding))
-    if not all(isinstance(size, int) for size in kernel):
-        # `avg_pool2d(x, x.shape[2:])` is the one pool with a dynamic kernel that ONNX can say.
-        if any(padding) or divisor or any(size != 1 for size in op.result.shape[-count:]):
-            raise NotImplementedError("the pool's kernel depends on a dynamic size")
-        return _pool(op, "GlobalAveragePool", x, rank(x) == count + 2)
     window = {"kernel_shape": kernel, "strides": stride}
     batched = rank(x) == count + 2
     if divisor is None:

@@ -1,0 +1,33 @@
+"""Opens a model for export, even one that PyTorch cannot run at batch 1."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from hvexport.capture.source import Source, open_source
+from hvexport.options import ModelOptions
+from hvexport.runtime.errors import InputError
+
+
+@contextmanager
+def open_model(model: str | Path | nn.Module, options: ModelOptions) -> Iterator[Source]:
+    """`open_source`, and also for a model that `squeeze()` breaks at batch 1.
+
+    The export keeps the batch axis, so such a model's reference is `Portable.reference`.
+    """
+    with ExitStack() as stack:
+        try:
+            source = stack.enter_context(open_source(model, options))
+        except InputError as error:
+            if options.batch != 1 or "fails in PyTorch" not in str(error):
+                raise
+            try:
+                pair = stack.enter_context(open_source(model, replace(options, batch=2)))
+            except InputError:
+                raise error from error.__cause__
+            inputs = tuple(replace(spec, shape=(1, *spec.shape[1:])) for spec in pair.inputs)
+            source = replace(pair, inputs=inputs, options=options)
+        yield source
