@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: test test-gpu test-slow demo
+.PHONY: sweep test test-gpu test-slow demo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,3 +24,7 @@ test-slow: $(READY)
 
 demo: $(READY)
 	$(BIN)/hvexport build mixformer-b1 -o out/demo
+
+# A subset: make sweep ARGS="swin maxvit"
+sweep: $(READY)
+	$(BIN)/python benchmarks/sweep.py $(ARGS)
