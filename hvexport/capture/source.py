@@ -1,10 +1,9 @@
 """A model as the user named it, ready to run and to trace."""
 
 import hashlib
-import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +13,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from hvexport.capture import source_onnx
 from hvexport.capture.source_io import describe_error, flatten_outputs, module_inputs, sample_inputs
 from hvexport.capture.source_modules import Loaded, load_module
+from hvexport.capture.source_onnx import load_onnx
 from hvexport.options import ModelOptions
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.images import Preprocessing
@@ -53,19 +52,6 @@ class Source:
         """SHA-256 of the weights' names and values, whatever file format they came in."""
         return self.hash_weights()
 
-    def metadata(self) -> dict[str, str]:
-        """What an exported file says of itself, and what is read back when it is a source."""
-        entries = {
-            source_onnx.SOURCE: self.name,
-            source_onnx.WEIGHTS: "trained" if self.trained else "untrained",
-            source_onnx.WEIGHTS_HASH: self.weights_hash,
-        }
-        if self.preprocessing:
-            entries[source_onnx.PREPROCESSING] = json.dumps(self.preprocessing.to_json())
-        if self.labels:
-            entries[source_onnx.LABELS] = json.dumps(self.labels)
-        return entries
-
     def sample(
         self, seed: int, batch: int | None = None, size: tuple[int, int] | None = None
     ) -> Feeds:
@@ -85,7 +71,6 @@ def open_source(model: str | Path | nn.Module, options: ModelOptions) -> Iterato
 def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
     module = loaded.module
     inputs = module_inputs(module, options, loaded.preprocessing.size)
-    check_finite(module)
 
     def run(feeds: Feeds) -> Feeds:
         with torch.no_grad():
@@ -102,10 +87,12 @@ def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
         raise
     except Exception as error:  # The user's code may raise anything.
         shapes = ", ".join("x".join(map(str, spec.shape)) for spec in inputs)
+        works = None if options.inputs else _working_size(run, inputs)
         raise InputError(
             f"{loaded.name} fails in PyTorch on an input of {shapes}: {describe_error(error)}. "
-            f"{loaded.size_hint}"
+            + (f"It runs with --size {works}" if works else loaded.size_hint)
         ) from error
+    check_finite(module)
     if clash := outputs.keys() & {spec.name for spec in inputs}:
         raise InputError(f"{clash.pop()} names both an input and an output: rename it with --input")
     classes = _classes(outputs, inputs)
@@ -126,8 +113,21 @@ def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
     )
 
 
+def _working_size(run: Callable[[Feeds], Feeds], inputs: Sequence[InputSpec]) -> str | None:
+    """The first that the model accepts of some sizes near the one that failed, and usual ones."""
+    height, width = inputs[0].shape[2:]
+    nearby = [(-(-height // step) * step, -(-width // step) * step) for step in (32, 64, 224)]
+    usual = [(side, side) for side in (224, 256, 384, 128, 64, 32, 28)]
+    for size in dict.fromkeys(nearby + usual):
+        if size != (height, width) and max(size) <= 1024:
+            with suppress(Exception):
+                run(sample_inputs(inputs, 0, size=size))
+                return f"{size[0]}x{size[1]}"
+    return None
+
+
 def _onnx_source(path: Path, options: ModelOptions) -> Source:
-    file = source_onnx.load_onnx(path, options)
+    file = load_onnx(path, options)
     try:
         outputs = file.run(sample_inputs(file.inputs, 0))
     except SessionError as error:

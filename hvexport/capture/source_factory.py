@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -33,8 +34,8 @@ def call_factory(name: str, options: ModelOptions, cleanup: ExitStack) -> nn.Mod
                 close = get_close_matches(factory_name, dir(code), n=1)
                 hint = f": did you mean {close[0]}?" if close else ""
                 raise InputError(f"{where} has no {factory_name}{hint}")
-            factory = reduce(getattr, factory_name.split("."), code)
-            made = factory if isinstance(factory, nn.Module) else factory(**options.args)  # type: ignore[operator]
+            factory: Any = reduce(getattr, factory_name.split("."), code)
+            made = factory if isinstance(factory, nn.Module) else factory(**options.args)
     except InputError:
         raise
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
@@ -75,6 +76,7 @@ def _import(where: str, cleanup: ExitStack) -> ModuleType:
 def _importable(folders: list[Path]) -> Iterator[None]:
     """Afterwards, forget what came from `folders`: the next project has its own `models`."""
     before, arguments = set(sys.modules), sys.argv
+    new_folders = [folder for folder in folders if str(folder) not in sys.path]
     sys.path[:0] = map(str, folders)
     sys.argv = arguments[:1]  # Research code often parses the command line on import.
     importlib.invalidate_caches()
@@ -83,7 +85,7 @@ def _importable(folders: list[Path]) -> Iterator[None]:
     finally:
         sys.argv = arguments
         added = set(sys.modules) - before
-        theirs = {name for name in added if "." not in name and _lies_in(name, folders)}
+        theirs = {name for name in added if "." not in name and _lies_in(name, new_folders)}
         for name in added:
             if name.partition(".")[0] in theirs:
                 del sys.modules[name]

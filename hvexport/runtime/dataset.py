@@ -96,15 +96,19 @@ class Samples(Sequence[Feeds]):
         labels = [item.label for item in self.items if item.label is not None]
         if not labels:
             return None
-        if len(labels) < len(self):
+        indices = class_indices(labels, classes, names, strict=not self.labels_are_folders)
+        if indices is not None and len(labels) < len(self):
             stray = next(item for item in self.items if item.label is None)
             raise InputError(f"{stray.name} has no label but others do: put it in a class folder")
-        return class_indices(labels, classes, names, strict=not self.labels_are_folders)
+        return indices
 
 
 def _digest(item: Item, by_file: bool) -> bytes:
     if by_file and isinstance(item, PhotoFile):
-        return hashlib.sha256(item.path.read_bytes()).digest()
+        try:
+            return hashlib.sha256(item.path.read_bytes()).digest()
+        except OSError as error:
+            raise InputError(f"cannot read the image {item.path}: {error.strerror}") from error
     return hashlib.sha256(b"".join(array.tobytes() for array in item.load().values())).digest()
 
 

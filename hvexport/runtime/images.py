@@ -118,22 +118,21 @@ def _offset(side: int, target: int) -> int:
 
 
 def _decode(photo: Photo, mode: str) -> "Image":
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = f"{photo} has over {MAX_PIXELS // 10**6} million pixels: shrink or remove it"
     try:
-        if not isinstance(photo, Image.Image):
-            with (
-                Path(photo).open("rb") as file,
-                warnings.catch_warnings(),
-            ):
+        if isinstance(photo, Image.Image):
+            upright = ImageOps.exif_transpose(photo)
+        else:
+            with Path(photo).open("rb") as file, warnings.catch_warnings():
                 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
                 image = Image.open(file)
                 if image.width * image.height > MAX_PIXELS:
                     raise InputError(too_large)
-                image.load()
-                return _decode(image, mode)
-        upright = ImageOps.exif_transpose(photo)
+                upright = ImageOps.exif_transpose(image)
+        if upright.mode == "F":
+            raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
         if upright.mode.startswith("I"):
             # Pillow would clip 16-bit grey at 255; 16-bit colour it reads by the high byte.
             upright = Image.fromarray((np.asarray(upright).clip(0, 65535) >> 8).astype(np.uint8))
@@ -142,7 +141,7 @@ def _decode(photo: Photo, mode: str) -> "Image":
         return upright.convert(mode)
     except Image.DecompressionBombError as error:
         raise InputError(too_large) from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise InputError(f"{photo} is damaged or not an image: replace or remove it") from error
     except (OSError, ValueError, SyntaxError) as error:
         cause = getattr(error, "strerror", None) or error

@@ -113,7 +113,10 @@ def class_indices(
     at all, so they are an error only when some of them are.
     """
     distinct = sorted(set(labels))
-    by_name = {_spelling(name): index for index, name in enumerate(names or ())}
+    by_name: dict[str, int | None] = {}
+    for index, name in enumerate(names or ()):
+        # ImageNet has two classes called crane: such a name means neither.
+        by_name[_spelling(name)] = None if _spelling(name) in by_name else index
     by_id = {id_: index for index, id_ in enumerate(imagenet_ids())} if classes == 1000 else {}
     named = {label: by_name.get(_spelling(label)) for label in distinct}
     readings = [
@@ -121,10 +124,17 @@ def class_indices(
         {label: by_id.get(label[:9]) if _WORDNET_ID.match(label) else None for label in distinct},
         {label: _index(label, classes) for label in distinct},
     ]
-    if len(distinct) == classes and all(index is None for index in named.values()):
+    # Numbers from 1 up may have been sorted as numbers or as text: "10" comes before "2" in text.
+    two_orders = all(map(str.isdecimal, distinct)) and distinct != sorted(distinct, key=int)
+    if len(distinct) == classes and not two_orders and set(named.values()) == {None}:
         readings.append({label: index for index, label in enumerate(distinct)})
     for reading in readings:
         if None not in reading.values():
+            if two_orders and not strict and reading is not named and len(distinct) == classes:
+                log.warning(
+                    "Folder names are taken as class indices. If training sorted them as text "
+                    "(0, 1, 10, 2...), as ImageFolder does, give that order with --labels"
+                )
             return np.array([reading[label] for label in labels], np.int64)
     closest = min(readings, key=lambda reading: list(reading.values()).count(None))
     unknown = [label for label, index in closest.items() if index is None]

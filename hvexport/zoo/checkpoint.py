@@ -1,6 +1,5 @@
 """Read a safetensors, PyTorch or PaddlePaddle checkpoint into one flat table of tensors."""
 
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,8 +81,7 @@ def _read(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         if head.startswith(b"PK"):
             # torch.load would hand a TorchScript archive to torch.jit.load, which runs its code.
-            names = zipfile.ZipFile(path).namelist()
-            if any(name.lower().endswith("constants.pkl") for name in names):
+            if "constants.pkl" in torch.PyTorchFileReader(str(path)).get_all_records():
                 raise InputError(
                     f"{path} is a TorchScript program, not a checkpoint: "
                     "save `model.state_dict()` instead"

@@ -3,8 +3,6 @@
 Everything is NCHW. Module names are those of the authors' checkpoints.
 """
 
-# ruff: noqa: RET504  (calling a module gives Any; assigning the result gives it a type)
-
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -43,13 +41,16 @@ class Attention(nn.Module):
         qkv = self.qkv(self.norm(x))
         if self.grid == 1:
             qkv = self._split_heads(qkv, 3)
-            x = self.proj(attend(qkv[0], qkv[1], qkv[2]).transpose(-2, -1).reshape(x.shape))
-            return x
-        local = self.grid_norm(x + self._attend_in_grids(qkv))
-        query = self.q(local).reshape(x.shape[0], self.heads, self.head_size, -1).transpose(-2, -1)
-        kv = self._split_heads(self.kv(self.ds_norm(functional.avg_pool2d(local, self.ratio))), 2)
-        x = self.proj(attend(query, kv[0], kv[1]).transpose(-2, -1).reshape(x.shape) + local)
-        return x
+            x = attend(qkv[0], qkv[1], qkv[2]).transpose(-2, -1).reshape(x.shape)
+        else:
+            local = self.grid_norm(x + self._attend_in_grids(qkv))
+            query = self.q(local).reshape(x.shape[0], self.heads, self.head_size, -1)
+            pooled = self.ds_norm(functional.avg_pool2d(local, self.ratio))
+            kv = self._split_heads(self.kv(pooled), 2)
+            attended = attend(query.transpose(-2, -1), kv[0], kv[1])
+            x = attended.transpose(-2, -1).reshape(x.shape) + local
+        out: Tensor = self.proj(x)
+        return out
 
     def _split_heads(self, x: Tensor, parts: int) -> Tensor:
         """(B, parts * C, H, W) to (parts, B, heads, H*W, head size)."""
@@ -83,8 +84,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(x)
-        x = x + self.conv(x)
-        return x
+        out: Tensor = x + self.conv(x)
+        return out
 
 
 class HATNet(ReferenceModel):
@@ -125,5 +126,5 @@ class HATNet(ReferenceModel):
             maps.append(x)
         if self.features_only:
             return maps
-        x = self.classifier(functional.adaptive_avg_pool2d(x, 1))
-        return x
+        logits: Tensor = self.classifier(functional.adaptive_avg_pool2d(x, 1))
+        return logits

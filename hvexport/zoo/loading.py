@@ -11,6 +11,8 @@ from hvexport.runtime.errors import InputError
 from hvexport.zoo.checkpoint import Checkpoint, unwrapped
 
 _EMA = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
+# Optimizer state beside bare weights, and the counters that the thop profiler leaves in a model.
+_BOOKKEEPING = re.compile(r"^optim|\btotal_(ops|params)$")
 _LISTED = 8
 
 
@@ -33,6 +35,11 @@ def load_checkpoint(model: nn.Module, checkpoint: Checkpoint, key: str | None = 
             name = unwrapped(f"{layer}.weight").lstrip(".")
             if isinstance(module, nn.Linear) and name in tensors and tensors[name].ndim == 2:
                 tensors[name] = tensors[name].T
+    # safetensors keeps only one name of a tensor that layers share.
+    shared = {state[n].data_ptr(): tensors[unwrapped(n)] for n in state if unwrapped(n) in tensors}
+    for name, tensor in state.items():
+        if tensor.numel() and tensor.data_ptr() in shared:
+            tensors.setdefault(unwrapped(name), shared[tensor.data_ptr()])
     _check_fit(model, state, needed, tensors, checkpoint)
     taken = {name: tensors[unwrapped(name)] for name in state if unwrapped(name) in tensors}
     model.load_state_dict(taken, strict=False)
@@ -92,11 +99,16 @@ def _check_fit(
             if name in tensors and tuple(tensors[name].shape) != shape
             if name in needed or tensors[name].numel() > 1
         ],
+        "not floating-point": [
+            name
+            for name in shapes
+            if name in needed and name in tensors and not tensors[name].is_floating_point()
+        ],
         "unexpected": [
             name
             for name, tensor in tensors.items()
             if name not in known and tensor.is_floating_point() and tensor.ndim > 0
-            if not name.startswith("optimizer")
+            if not _BOOKKEEPING.search(name)
         ],
     }
     if listed := [

@@ -4,8 +4,6 @@ Window attention and a depthwise convolution run side by side, and each gates th
 Module names are those of the authors' checkpoints.
 """
 
-# ruff: noqa: RET504  (calling a module gives Any; assigning the result gives it a type)
-
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -109,8 +107,8 @@ class MixingAttention(nn.Module):
 
         spatial_gate = self.spatial_interaction(windows_to_nchw(attn, height, width)).sigmoid()
         conv = nchw_to_windows(self.conv_norm(spatial_gate * conv))
-        x = self.proj(torch.cat([self.attn_norm(attn), conv], -1))
-        return x
+        mixed: Tensor = self.proj(torch.cat([self.attn_norm(attn), conv], -1))
+        return mixed
 
 
 class MixingBlock(nn.Module):
@@ -134,8 +132,8 @@ class MixingBlock(nn.Module):
         mixed = self.attn(nhwc_to_windows(mixed), padded_height, padded_width)
         mixed = windows_to_nhwc(mixed, padded_height, padded_width)[:, :height, :width]
         x = x + mixed.reshape(-1, height * width, channels)
-        x = x + self.mlp(self.norm2(x))
-        return x
+        out: Tensor = x + self.mlp(self.norm2(x))
+        return out
 
 
 class Stem(nn.Module):
@@ -152,8 +150,8 @@ class Stem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, 3, H, W) to (B, H/4 * W/4, C)."""
-        x = self.norm(self.proj(self.stem(x)).flatten(2).transpose(1, 2))
-        return x
+        tokens: Tensor = self.norm(self.proj(self.stem(x)).flatten(2).transpose(1, 2))
+        return tokens
 
 
 class Stage(nn.Module):
@@ -202,5 +200,5 @@ class MixFormer(ReferenceModel):
             height, width = height // 2, width // 2
         if self.features_only:
             return maps
-        x = self.head(functional.gelu(self.last_proj(self.norm(x))).mean(1))
-        return x
+        logits: Tensor = self.head(functional.gelu(self.last_proj(self.norm(x))).mean(1))
+        return logits

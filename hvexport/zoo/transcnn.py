@@ -4,8 +4,6 @@ Hierarchical attention: attend in small grids, pool, attend again, then upsample
 Module names are those of that version's checkpoints.
 """
 
-# ruff: noqa: RET504  (calling a module gives Any; assigning the result gives it a type)
-
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -80,13 +78,12 @@ class HierarchicalAttention(nn.Module):
 def _level(x: Tensor, attention: nn.Module, projection: Tensor, mlp: nn.Module) -> Tensor:
     attended = attention(x.permute(0, 2, 3, 1)).unsqueeze(3) @ projection
     x = attended.squeeze(3).permute(0, 3, 1, 2) + x
-    x = x + mlp(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-    return x
+    out: Tensor = x + mlp(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+    return out
 
 
 def _pool(x: Tensor, factor: int) -> Tensor:
-    x = functional.max_pool2d(x, factor) + functional.avg_pool2d(x, factor)
-    return x
+    return functional.max_pool2d(x, factor) + functional.avg_pool2d(x, factor)
 
 
 def _upsample(x: Tensor, factor: int) -> Tensor:
@@ -105,8 +102,8 @@ class InvertedResidual(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.layers(x)
-        return x
+        out: Tensor = x + self.layers(x)
+        return out
 
 
 class TwoBranchDownsample(nn.Module):
@@ -164,5 +161,5 @@ class TransCNN(ReferenceModel):
             x = downsample(x)
         if self.features_only:
             return maps
-        x = self.cls(functional.adaptive_avg_pool2d(x, 1).flatten(1))
-        return x
+        logits: Tensor = self.cls(functional.adaptive_avg_pool2d(x, 1).flatten(1))
+        return logits

@@ -61,7 +61,7 @@ def _draw(module: nn.Module) -> None:
                 # Rows that sum to zero drop the offset that activations add, which would
                 # otherwise pile up and drown the input.
                 axes = tuple(range(1, parameter.ndim))
-                parameter -= parameter.mean(axes, keepdim=True, dtype=torch.float64)
+                parameter.sub_(parameter.mean(axes, keepdim=True, dtype=torch.float64).float())
         elif name == "weight" and parameter.ndim == 1:
             parameter.uniform_(0.7, 1.3)
         elif parameter.abs().max() < 1e-3:
