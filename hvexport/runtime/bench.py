@@ -96,15 +96,15 @@ class _Bench:
         dynamic = [s.name for s in self.manifest.inputs if s.shape and isinstance(s.shape[0], str)]
         if not dynamic and batch != self.manifest.batch:
             raise InputError(
-                f"the bundle is fixed at batch {self.manifest.batch}: build it with --batch {batch} "
-                "or --batch dynamic"
+                f"the bundle is fixed at batch {self.manifest.batch}: "
+                f"build it with --batch {batch} or --batch dynamic"
             )
         for name in dynamic:
             feeds[name] = feeds[name][np.arange(batch) % len(feeds[name])]
         return feeds
 
     def _enter(self, candidate: Candidate, threads: int) -> _Entrant:
-        """Load `candidate` and check it. A failure is a result, and the others still run."""
+        """Load `candidate` and check it. A failure is a result; the others still run."""
         log.info("loading and checking %s", candidate.key)
         record = Measurement(
             candidate.target,

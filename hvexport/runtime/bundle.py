@@ -33,7 +33,7 @@ Sample = tuple[dict[str, Array], dict[str, Array]]
 
 _CURE = "copy the bundle again, or rebuild it"
 # Runtimes have settings that read or write a file of the setting's choosing.
-_PATH_SETTING = re.compile(r"file|path|folder|dir$", re.IGNORECASE)
+_PATH_SETTING = re.compile(r"file|profiling$|path|folder|dir$", re.IGNORECASE)
 
 
 class Bundle:

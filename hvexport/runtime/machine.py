@@ -6,6 +6,7 @@ import platform
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 _INSTRUCTION_SETS = (
@@ -61,6 +62,12 @@ def this_machine() -> Machine:
         versions=versions,
         board=_read("/proc/device-tree/model").strip("\0"),
     )
+
+
+def is_installed(module: str) -> bool:
+    """A bundle's folders are named after runtimes, and Python takes any folder for a package."""
+    spec = find_spec(module)
+    return spec is not None and spec.origin is not None
 
 
 def usable_cores() -> int:

@@ -17,15 +17,14 @@ def stored_parity(
 ) -> Accuracy:
     """Whether this device computes what the build verified.
 
-    The budget holds over many photos, and these few inputs may be harder ones. So a candidate
-    that met it may also come as close to them as it did at build time.
+    The budget holds over many photos, and these few inputs may be harder ones. So it is enough
+    for a reduced precision to come as close to them as it did at build time.
     """
     comparison = Comparison(classes=False)
     for feeds, expected in samples:
         comparison.add(session.run(feeds), expected)
     accuracy = comparison.verdict(candidate.precision, budget)
-    met_budget = candidate.accuracy is not None and candidate.accuracy.passed
-    at_build = candidate.stored_error if met_budget and candidate.precision != "fp32" else None
+    at_build = None if candidate.precision == "fp32" else candidate.stored_error
     if at_build is not None and accuracy.error < _DEVICE_SPREAD * at_build:
         return replace(accuracy, failures=[])
     return accuracy

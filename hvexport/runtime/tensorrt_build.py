@@ -7,12 +7,12 @@ import re
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from hvexport.runtime.cuda import gpu_problem
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.machine import is_installed
 from hvexport.runtime.profile import module_of
 from hvexport.runtime.records import write_whole
 from hvexport.runtime.sessions import SessionError
@@ -41,7 +41,7 @@ class EngineOptions:
 @cache
 def tensorrt() -> Any:
     """The installed bindings. Of the two, standard TensorRT, unless it lacks the GPU it needs."""
-    names = [name for name in ("tensorrt", "tensorrt_rtx") if find_spec(name)]
+    names = [name for name in ("tensorrt", "tensorrt_rtx") if is_installed(name)]
     if not names:
         raise TensorRtUnavailable(f"TensorRT is not installed: {INSTALL}")
     name = names[-1] if len(names) > 1 and gpu_problem() else names[0]
@@ -90,7 +90,7 @@ def logged_cause() -> str:
 def build_engine(
     model: Path | bytes, options: EngineOptions | None = None, timing_cache: Path | None = None
 ) -> bytes:
-    """The serialized engine. `timing_cache` is a file that speeds up later builds."""
+    """The serialized engine. `timing_cache` speeds up later builds; RTX has no use for it."""
     trt, options = tensorrt(), options or EngineOptions()
     logger().errors.clear()
     try:

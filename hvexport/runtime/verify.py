@@ -80,10 +80,11 @@ def verify(
             if item.key in comparisons:
                 found[item.key] = comparisons[item.key].verdict(item.precision, manifest.budget)
 
-    judged = [
-        replace(item, accuracy=found[item.key], checked="run", latency=None, layers=[])
-        for item in kept
-    ]
+    judged = [replace(item, accuracy=found[item.key], latency=None, layers=[]) for item in kept]
+    for item in judged:
+        # The stored inputs show that a file still does what it did, not that this was good.
+        if samples is not None or item.checked != "unchecked":
+            item.checked = "run"
     result = _result(manifest, opened.folder, parity.error, judged, here.skipped)
     result.notes.append(
         f"judged against {PORTABLE} on {len(samples)} samples"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.machine import is_installed
 from hvexport.runtime.sessions.base import Array, EngineMismatch, Kernel, Session, SessionError
 
 TARGETS = ("onnxruntime", "openvino", "tensorrt")
@@ -62,7 +63,9 @@ def list_devices(target: str) -> list[str]:
 
 def _backend(target: str) -> Any:
     check_target(target)
+    if target != "tensorrt" and not is_installed(target):  # that one has two packages
+        raise InputError(f"{target} is not installed: pip install {target}")
     try:
         return import_module(f"{__name__}.{target}")
     except ImportError as error:
-        raise InputError(f"{target} is not usable here ({error}): pip install {target}") from error
+        raise InputError(f"{target} does not load ({error}): reinstall it") from error

@@ -1,0 +1,95 @@
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from tiny_bundles import write_bundle, write_photos
+
+import hvexport
+from hvexport import CheckFailed, InputError
+from hvexport.runtime.console import Outcome, run_command
+
+
+def run(*arguments):
+    """The finished process, with `modules` set to the packages that it imported."""
+    command = [sys.executable, "-X", "importtime", "-m", "hvexport", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    lines = done.stderr.splitlines()
+    imports = [line for line in lines if line.startswith("import time:")]
+    done.modules = {line.rpartition("|")[2].strip().split(".")[0] for line in imports}
+    done.messages = [line for line in lines if not line.startswith("import time:")]
+    return done
+
+
+@pytest.mark.parametrize(
+    ("argument", "shown"),
+    [("--help", "--install-completion"), ("--version", hvexport.__version__), ("list", "hat-net")],
+)
+def test_quick_commands_import_nothing_heavy(argument, shown):
+    done = run(argument)
+    assert shown in done.stdout
+    assert not done.modules & {"numpy", "torch", "onnx", "rich", "jinja2"}
+
+
+@pytest.mark.parametrize("command", ["verify", "bench", "predict", "report", "doctor"])
+def test_commands_print_json_and_never_import_torch(tmp_path, command):
+    bundle, photos = write_bundle(tmp_path / "bundle"), write_photos(tmp_path / "photos", 12)
+    arguments = {
+        "verify": [bundle, "--val", photos],
+        "bench": [bundle, "--target=openvino", "--seconds=0", "--threads=1,2"],
+        "predict": [bundle, photos / "red/0.png"],
+        "report": [bundle, "-o", tmp_path / "report.html"],
+        "doctor": [],
+    }
+    done = run(command, *arguments[command], "--json")
+    assert done.returncode == 0, done.messages
+    assert json.loads(done.stdout)
+    assert not done.modules & {"torch", "onnx"}
+
+
+def test_exit_statuses(tmp_path):
+    assert run("verify", write_bundle(tmp_path / "bad", gain=1.5)).returncode == 1
+    assert run("verify", "--no-such-flag").returncode == 2
+    done = run("verify", tmp_path / "absent")
+    assert (done.returncode, done.stdout, len(done.messages)) == (2, "", 1)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "shown"),
+    [
+        (CheckFailed("too far"), 1, "too far"),
+        (InputError("bad \x1b[2J name"), 2, r"bad \x1b[2J name"),
+        (OSError(errno.ENOSPC, "No space left on device", "a.onnx"), 2, "a.onnx: No space left"),
+        (KeyboardInterrupt(), 130, "interrupted"),
+        (ValueError("one\ntwo"), 3, "unexpected ValueError: one two"),
+    ],
+)
+def test_a_failure_is_one_line(capfd, error, status, shown):
+    def command():
+        raise error
+
+    assert run_command(command, as_json=True) == status
+    out, err = capfd.readouterr()
+    assert err.startswith(f"error: {shown}")
+    assert err.count("\n") == 1
+    assert json.loads(out)["exit_status"] == status
+
+
+def test_a_request_to_terminate_unwinds_like_ctrl_c():
+    assert run_command(lambda: signal.raise_signal(signal.SIGTERM), as_json=False) == 130
+
+
+def test_whatever_else_prints_goes_to_stderr(capfd):
+    def command():
+        print("a user's model")
+        os.write(1, b"a native library")
+        return Outcome({"error": float("inf")}, "")
+
+    assert run_command(command, as_json=True) == 0
+    out, err = capfd.readouterr()
+    assert json.loads(out) == {"error": "inf"}
+    assert "a user's model" in err
+    assert "a native library" in err
