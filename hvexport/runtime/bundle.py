@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -139,12 +140,12 @@ def write_manifest(manifest: Manifest, folder: Path) -> None:
 
 
 def pack_samples(manifest: Manifest, samples: Sequence[Sample]) -> bytes:
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for n, (feeds, outputs) in enumerate(samples):
         arrays |= {f"{n}.input{i}": feeds[spec.name] for i, spec in enumerate(manifest.inputs)}
         arrays |= {f"{n}.output{i}": outputs[spec.name] for i, spec in enumerate(manifest.outputs)}
     packed = io.BytesIO()
-    np.savez(packed, **arrays)  # type: ignore[arg-type]
+    np.savez(packed, **arrays)
     return packed.getvalue()
 
 

@@ -1,5 +1,4 @@
 import json
-import os
 import resource
 import signal
 import subprocess
@@ -27,6 +26,10 @@ MANIFEST = manifest_for([candidate("a", "openvino", "fp32", "a")])
 @pytest.fixture
 def folder(tmp_path):
     return write_bundle(tmp_path / "bundle")
+
+
+def names(folder):
+    return [path.name for path in folder.iterdir()]
 
 
 def contents(folder):
@@ -65,7 +68,7 @@ def test_a_bundle_can_be_moved_and_saved_by_windows(folder):
     bundle = Bundle(moved)
     bundle.check_files()
     assert len(bundle.samples()) == 2
-    assert os.listdir(moved.parent) == ["möved"]
+    assert names(moved.parent) == ["möved"]
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "openvino/fp32.bin", "bench.pyz", "bundle.json"])
@@ -107,7 +110,7 @@ def test_a_rebuild_drops_our_old_files_and_keeps_the_users(folder):
         del manifest.candidates[2:], manifest.selected["openvino"]
 
     write_bundle(folder, edit=without_openvino)
-    assert os.listdir(folder / "openvino") == ["notes.txt"]
+    assert names(folder / "openvino") == ["notes.txt"]
     assert (folder / "empty").is_dir()
     assert (folder / "link").readlink() == Path("nowhere")
 
@@ -150,7 +153,7 @@ def test_a_kill_leaves_the_earlier_bundle_and_the_next_build_clears_up(folder):
     assert subprocess.run([sys.executable, "-c", script, folder]).returncode == -signal.SIGKILL
     assert contents(folder) == before
     write_bundle(folder)
-    assert os.listdir(folder.parent) == ["bundle"]
+    assert names(folder.parent) == ["bundle"]
 
 
 def test_builds_at_once_take_turns(tmp_path):
@@ -163,7 +166,7 @@ def test_builds_at_once_take_turns(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(build, [1.01, 1.02, 1.03]))
     Bundle(tmp_path / "bundle").check_files()
-    assert os.listdir(tmp_path) == ["bundle"]
+    assert names(tmp_path) == ["bundle"]
 
 
 def test_a_selection_for_an_earlier_build_is_not_saved(folder):

@@ -58,8 +58,8 @@ def test_the_round_trip_selects_here_and_leaves_nothing_there(tmp_path, server):
     assert result.passed
     selection = Bundle(bundle).manifest.selected["onnxruntime"]
     assert (selection.candidate, selection.by) == ("fp32", "bench")
-    assert len(os.listdir(bundle / "results")) == 1
-    assert not os.listdir(its_tmp)
+    assert len(list(bundle.glob("results/*.json"))) == 1
+    assert not any(its_tmp.iterdir())
 
 
 def test_failures_name_their_cause(tmp_path, server):
@@ -71,4 +71,4 @@ def test_failures_name_their_cause(tmp_path, server):
     no_key = replace(remote, options=["PubkeyAuthentication=no", *remote.options])
     with pytest.raises(InputError, match=r"ssh to 127.0.0.1 failed: .*Permission denied"):
         hvexport.bench(bundle, ssh=no_key)
-    assert not os.listdir(its_tmp)
+    assert not any(its_tmp.iterdir())

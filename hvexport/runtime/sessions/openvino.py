@@ -34,6 +34,12 @@ def precisions(device: str = "CPU") -> list[str]:
     return [name for name in ("fp32", "fp16", "bf16", "int8") if name.upper() in offered]
 
 
+def cpu_properties(settings: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
+    """All that a model is compiled with. Another device gets those that it supports."""
+    chosen = {"PERFORMANCE_HINT": "LATENCY", HINT: "f32", **settings}
+    return chosen | ({"INFERENCE_NUM_THREADS": threads} if threads else {})
+
+
 class OpenVinoSession(Session):
     """Takes ONNX or IR. Settings are properties of `compile_model`; floats are true f32 unless
     they set `INFERENCE_PRECISION_HINT`."""
@@ -47,14 +53,12 @@ class OpenVinoSession(Session):
         profile: bool,
     ) -> None:
         device = _device(device)
-        config = {"PERFORMANCE_HINT": "LATENCY", HINT: "f32", **settings, "PERF_COUNT": profile}
+        config = cpu_properties(settings, threads) | {"PERF_COUNT": profile}
         if device != "CPU":
             supported = core().get_property(device, "SUPPORTED_PROPERTIES")
             config = {key: value for key, value in config.items() if key in supported}
             if device.startswith("NPU"):
                 config[HINT] = "f16"  # all it has; the candidate's own tolerance still applies
-        elif threads:
-            config["INFERENCE_NUM_THREADS"] = threads
         with refusals(f"OpenVINO cannot load the model on {device}"):
             self._compiled = core().compile_model(core().read_model(model), device, config)
         self._request = self._compiled.create_infer_request()

@@ -62,9 +62,10 @@ class TensorRtSession(Session):
             plan = self.built_engine = build_engine(model, options)
         self._runtime = trt.Runtime(logger())
         self._engine = self._runtime.deserialize_cuda_engine(plan)
-        self._context = None if self._engine is None else self._engine.create_execution_context()
-        if self._context is None:
+        context = None if self._engine is None else self._engine.create_execution_context()
+        if context is None:
             raise EngineMismatch(f"the engine does not load on this GPU: {logged_cause()}")
+        self._context = context
 
         names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
         modes = {name: self._engine.get_tensor_mode(name) for name in names}
@@ -178,9 +179,11 @@ class _Binding:
 def _kernel(name: str, layer: Mapping[str, Any], ms: float) -> Kernel:
     """A fused layer has a made-up name, and lists its ONNX nodes in its metadata."""
     tensors = layer.get("Inputs", [])
-    types = " ".join(str(t.get("Datatype", t.get("Format/Datatype"))) for t in tensors).lower()
+    # TensorRT 11 splits the "Format/Datatype" field of 10 in two.
+    typed = (text for t in tensors for key, text in t.items() if key.lower().endswith("datatype"))
+    types = " ".join(typed).lower()
     found = [precision for text, precision in _PRECISIONS.items() if re.search(text, types)]
-    precision = found[0] if found else "fp32" if tensors else "unknown"
+    precision = found[0] if found else "fp32" if types else "unknown"
     described = f"{layer.get('Metadata', '')} {name}".strip()
     return Kernel(described, layer.get("LayerType", ""), precision, ms)
 
