@@ -79,7 +79,10 @@ def read_photo_list(path: Path) -> tuple[list[Path], list[str] | None]:
         name = _cell(row["path"], "\0").replace("\\", "/")
         photo = path.parent / name
         if not photo.is_file():
-            raise InputError(f"{where}: there is no {photo} (paths start at the list's folder)")
+            raise InputError(
+                f"{where}: there is no {photo}. The path comes first on a line, and starts at "
+                "the list's folder"
+            )
         photos.append(photo)
         separator = row["separator"] or " "
         labels.append(_cell(row["label"] or "", "\t" if separator.isspace() else separator))
@@ -149,8 +152,11 @@ def class_indices(
 
 
 def _index(label: str, classes: int) -> int | None:
-    whole = re.fullmatch(r"(\d{1,9})(\.0*)?", label)
-    return int(whole[1]) if whole and int(whole[1]) < classes else None
+    """Spreadsheets and `numpy.savetxt` write 3 as 3.0 or 3.000e+00."""
+    if not re.fullmatch(r"\d+(\.\d*)?([eE]\+\d+)?", label):
+        return None
+    number = float(label)
+    return int(number) if number < classes and number.is_integer() else None
 
 
 def _spelling(name: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 _Weighted = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
 
@@ -26,9 +27,12 @@ def seeded() -> Iterator[None]:
 @torch.no_grad()
 def seed_weights(model: nn.Module, run: Callable[[], object]) -> None:
     """Overwrite the weights of `model`, in eval mode, which `run` calls once on an example."""
+    # In eval mode BatchNorm corrects nothing, so a deep stack of SiLUs and gates with no other norm
+    # explodes on a brighter image. Larger shifts and gentler gates hold it steady.
+    damped = not any(isinstance(m, nn.LayerNorm | nn.GroupNorm) for m in model.modules())
     with seeded():
         for module in model.modules():
-            _draw(module)
+            _draw(module, shift=0.8 if damped and isinstance(module, _BatchNorm) else 0.1)
     scaled: set[nn.Module] = set()
 
     def rescale(layer: Any, _: Any, output: Tensor) -> Tensor:
@@ -36,6 +40,11 @@ def seed_weights(model: nn.Module, run: Callable[[], object]) -> None:
         if layer in scaled or not 0 < size < math.inf:
             return output
         scaled.add(layer)
+        if damped and output.shape[2:] == (1, 1):
+            size *= 5
+        elif isinstance(layer, nn.Linear):
+            # Never up: padded windows look quiet, and sharper attention magnifies rounding.
+            size = max(size, 1)
         # Coarse steps, so that another CPU's rounding still gives the very same weights.
         factor: float = 2 ** (-round(2 * math.log2(size)) / 2)
         for parameter in layer.parameters(recurse=False):
@@ -49,11 +58,11 @@ def seed_weights(model: nn.Module, run: Callable[[], object]) -> None:
         run()
 
 
-def _draw(module: nn.Module) -> None:
+def _draw(module: nn.Module, shift: float) -> None:
     # Uniform draws only: torch's normal draws differ between instruction sets.
     for name, parameter in module.named_parameters(recurse=False):
         if name == "bias":
-            parameter.uniform_(-0.1, 0.1)
+            parameter.uniform_(-shift, shift)
         elif name == "weight" and isinstance(module, _Weighted):
             bound = math.sqrt(3 / parameter[0].numel())
             parameter.uniform_(-bound, bound)
@@ -66,6 +75,6 @@ def _draw(module: nn.Module) -> None:
             parameter.uniform_(0.7, 1.3)
         elif parameter.abs().max() < 1e-3:
             parameter.uniform_(0.1, 0.5)
-    if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_var is not None:
+    if isinstance(module, _BatchNorm) and module.running_var is not None:
         module.get_buffer("running_mean").uniform_(-0.1, 0.1)
         module.running_var.uniform_(0.7, 1.3)

@@ -182,6 +182,15 @@ def test_untrained_timm_blocks_are_not_switched_off():
     assert (source.trained, source.labels) == (False, None)
 
 
+def test_untrained_convnets_do_not_explode_on_bright_images():
+    with open_source("timm:efficientnet_b2", ModelOptions(untrained=True, size=64)) as source:
+        images = 2 * source.sample(1, batch=4)["input"]
+        got = source.run({"input": images})["output"]
+        exact = source.module.double()(torch.tensor(images).double()).detach().numpy()
+    assert relative_error(got, exact) < 1e-5
+    assert relative_error(got[0], got[1]) > 0.01
+
+
 def test_timm_with_own_weights_as_classifier_and_backbone(tmp_path):
     name = "swin_tiny_patch4_window7_224"
     args = {"depths": (1, 1, 1, 1), "embed_dim": 8, "num_heads": (1, 1, 1, 1)}

@@ -98,6 +98,10 @@ def test_doubtful_labels_are_refused(labels, classes, names):
         class_indices(labels, classes, names, strict=False)
 
 
+def test_indices_may_be_written_as_floats():
+    assert class_indices(["03", "1.0", "1.2e+01"], 20, None, strict=True).tolist() == [3, 1, 12]
+
+
 @pytest.fixture(scope="module")
 def listed(tmp_path_factory):
     return photos(tmp_path_factory.mktemp("listed"), "my pets/a, 1.jpg", "é.PNG")
