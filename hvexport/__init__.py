@@ -17,9 +17,11 @@ _HOMES: dict[str, str] = {
     "write_report": "report.write",
     "create_model": "zoo.create",
     "export_onnx": "jobs.export",
+    "build": "jobs.build",
 }
 
 if TYPE_CHECKING:
+    from hvexport.jobs.build import build
     from hvexport.jobs.export import export_onnx
     from hvexport.report.write import write_report
     from hvexport.runtime.doctor import doctor
@@ -34,6 +36,7 @@ __all__ = [
     "HvexportError",
     "InputError",
     "bench",
+    "build",
     "create_model",
     "doctor",
     "export_onnx",

@@ -18,6 +18,7 @@ from hvexport.runtime.console import Outcome, run_command
 COMMANDS: dict[str, str] = {
     "list": "info:list_models",
     "onnx": "onnx:onnx",
+    "build": "build:build",
     "verify": "bundles:verify",
     "bench": "bundles:bench",
     "predict": "bundles:predict",

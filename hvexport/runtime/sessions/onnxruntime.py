@@ -41,6 +41,7 @@ class OnnxRuntimeSession(Session):
         profile: bool,
     ) -> None:
         provider = _provider(device)
+        self._profiled_model = model if profile else b""
         disabled = set(settings.pop("disabled_optimizers", ()))
         options = _options(settings)
         # Left to itself it counts the host's cores, whatever a container or affinity allows.
@@ -81,7 +82,12 @@ class OnnxRuntimeSession(Session):
                 name, details = event["name"].removesuffix("_kernel_time"), event["args"]
                 times[name, details["op_name"], _precision(details)].append(event["dur"] / 1e3)
         self._scratch.cleanup()
-        return [Kernel(*key, statistics.median(ms)) for key, ms in times.items()]
+        model = self._profiled_model
+        content = model if isinstance(model, bytes) else Path(model).read_bytes()
+        return [
+            Kernel(_node_name(name, content), op, precision, statistics.median(ms))
+            for (name, op, precision), ms in times.items()
+        ]
 
 
 def _provider(device: str | None) -> str:
@@ -105,6 +111,22 @@ def _options(settings: Mapping[str, Any]) -> Any:
         else:
             raise InputError(f"ONNX Runtime {ort.__version__} has no session option {key!r}")
     return options
+
+
+def _node_name(kernel: str, model: bytes) -> str:
+    """A kernel in the blocked layout is named after its output; this finds that output's node.
+
+    A device has no ONNX parser, but in the file a node's name (tag 0x1a) follows its output (0x12).
+    """
+    tensor, blocked, _ = kernel.partition("_nchwc")
+    output = tensor.encode()
+    if not blocked or len(output) > 127:
+        return kernel
+    marker = b"\x12%c%b\x1a" % (len(output), output)
+    start = model.find(marker) + len(marker)
+    if start < len(marker) or model[start] > 127:
+        return kernel
+    return model[start + 1 : start + 1 + model[start]].decode(errors="replace")
 
 
 def _precision(details: Mapping[str, Any]) -> str:

@@ -95,14 +95,21 @@ class OpenVinoSession(Session):
                 if step.status == step.Status.EXECUTED:
                     ms = step.real_time.total_seconds() * 1e3
                     times[step.node_name, step.node_type].append(ms)
-        ran_in = {
-            op.get_friendly_name(): op.get_rt_info()["runtimePrecision"].astype(str)
-            for op in self._compiled.get_runtime_model().get_ops()
-        }
+        graph = self._compiled.get_runtime_model()
+        ops = {op.get_friendly_name(): op for op in graph.get_ops()}
         return [
-            Kernel(name, op, _precision(ran_in.get(name, "")), statistics.median(ms))
-            for (name, op), ms in times.items()
+            Kernel(*_describe(name, kind, ops.get(name)), statistics.median(ms))
+            for (name, kind), ms in times.items()
         ]
+
+
+def _describe(name: str, kind: str, op: Any) -> tuple[str, str, str]:
+    """A kernel's ONNX nodes, operator and precision. Its own name may be a made-up one."""
+    if op is None:
+        return name, kind, "unknown"
+    info = op.get_rt_info()
+    nodes = info["originalLayersNames"].astype(str).replace(",", " ")
+    return nodes or kind, kind, _precision(info["runtimePrecision"].astype(str))
 
 
 def _device(device: str | None) -> str:
