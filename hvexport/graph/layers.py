@@ -101,6 +101,21 @@ class Layer:
         return automatic or any(attribute(self.node, "pads", []))
 
     @property
+    def is_strided(self) -> bool:
+        return bool(prod(attribute(self.node, "strides", [])) > 1)
+
+    @property
+    def is_matrix_product(self) -> bool:
+        """Whether its patches tile the input, so that it is one MatMul on channels-last data."""
+        kernel = self.weight.shape[2:]
+        return (
+            self.groups == 1
+            and not self.is_padded
+            and tuple(attribute(self.node, "strides", [1] * len(kernel))) == kernel
+            and prod(attribute(self.node, "dilations", [])) == 1
+        )
+
+    @property
     def weight(self) -> Array:
         """(outputs, inputs per group, *kernel), for a MatMul too."""
         stored = constant(self.node.inputs[1])

@@ -147,10 +147,11 @@ def channel_axes(start: ir.Value, chain: Sequence[ir.Node]) -> list[int] | None:
     width = known_dims(start)[-1]
     pattern, axes = pattern_for(start, np.arange(width)), []
     for node in chain:
-        source = operands(node)[0]
         if node.op_type in SHUFFLES:
             pattern = carry(pattern, node)
-        elif any(pattern.shape[axis] > 1 for axis in touched_axes(node)) or len(known_dims(node.outputs[0])) != len(known_dims(source)):
+        elif len(known_dims(node.outputs[0])) != pattern.ndim or any(
+            pattern.shape[axis] > 1 for axis in touched_axes(node)
+        ):
             return None
         axis = int(np.argmax(pattern.shape))
         if width == 1 or pattern.size != pattern.shape[axis] or pattern.size % width:

@@ -35,8 +35,7 @@ def commute_layers(model: ir.Model) -> int:
 
 
 def _is_pointwise(layer: Layer) -> bool:
-    steps = prod(attribute(layer.node, "strides", []))
-    return prod(layer.weight.shape[2:]) == 1 and steps == 1 and not layer.is_padded
+    return layer.is_matrix_product and not layer.is_strided
 
 
 def _before_upsampling(layer: Layer) -> bool:

@@ -36,7 +36,8 @@ class RowMove(NamedTuple):
 
     def apply(self, emit: Emitter, source: ir.Value) -> ir.Value:
         result = replay(emit, self.start, self.chain, source)
-        return reshape(emit, result, [self.rows, prod(known_dims(result)) // self.rows])
+        ones = [1] * (len(known_dims(self.start)) - 2)
+        return reshape(emit, result, [*ones, self.rows, prod(known_dims(result)) // self.rows])
 
     def deliver(self, emit: Emitter, result: ir.Value) -> None:
         for end, new in [(end, reshape(emit, result, known_dims(end))) for end in self.ends]:

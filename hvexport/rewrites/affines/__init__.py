@@ -29,8 +29,12 @@ def fold_affines(model: ir.Model) -> int:
     return (
         _sweep(affines(), lambda node, change: _upstream(node, change, layers_only=True))
         + _sweep(affines()[::-1], lambda node, change: absorb_downstream(node.outputs[0], change))
-        + _sweep(affines(), lambda node, change: _upstream(node, change, layers_only=False))
+        + fold_upstream(affines())
     )
+
+
+def fold_upstream(affines: Iterable[ir.Node]) -> int:
+    return _sweep(affines, lambda node, change: _upstream(node, change, layers_only=False))
 
 
 def _upstream(node: ir.Node, change: Change, layers_only: bool) -> Edits | None:

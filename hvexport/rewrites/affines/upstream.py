@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, attribute, constant, operand, operands
+from hvexport.graph.edit import Array, Emitter, attribute, constant, operand, operands
 from hvexport.graph.layers import Layer, averages_rows, is_activation_product, set_constant
 from hvexport.graph.moves import SHUFFLES, along, carry_back, compact, pattern_for
 from hvexport.graph.shapes import dims, known_dims, one_sample
@@ -51,7 +51,10 @@ def absorb_upstream(
         alike = (node.op_type == "Mul") == change.scales
         return _constant(node, change) if alike and not layers_only else None
     if node.op_type == "Mul":  # a gate
-        return first_of(0, 1) if change.scales else None
+        if not change.scales:
+            return None
+        edits = first_of(0, 1)
+        return edits if edits is not None or layers_only else _small_gate(node, change)
     if node.op_type == "LayerNormalization":
         return None if layers_only else _norm(node, change)
     if node.op_type in ("Relu", "LeakyRelu"):
@@ -98,6 +101,20 @@ def _constant(node: ir.Node, change: Change) -> Edits | None:
     while merged.shape[:1] == (1,):
         merged = merged[0]
     return [lambda: set_constant(node, 1, merged)]
+
+
+def _small_gate(node: ir.Node, change: Change) -> Edits | None:
+    """Scaling a gate that has one figure a channel costs next to nothing."""
+    sizes = [one_sample(known_dims(value))[1:] for value in node.inputs]
+    per_channel = change.pattern.shape[1:]
+    if len(change.pattern) > 1 or sizes.count(per_channel) != 1:
+        return None
+    index = sizes.index(per_channel)
+
+    def edit() -> None:
+        node.replace_input_with(index, Emitter(node)("Mul", node.inputs[index], change.pattern))
+
+    return [edit]
 
 
 def _norm(node: ir.Node, change: Change) -> Edits | None:

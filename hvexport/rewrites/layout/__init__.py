@@ -17,14 +17,12 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from hvexport.graph.edit import Emitter, attribute, constant, operands, replace
 from hvexport.graph.layers import is_activation_product
 from hvexport.graph.shapes import dims, known_dims
-from hvexport.rewrites.layout import axis_ops, elementwise, products, reductions
+from hvexport.rewrites.layout import axis_ops, elementwise, maps, products, reductions
 from hvexport.rewrites.layout.storage import LayoutStyle, Storage
-from hvexport.rewrites.layout.view import Digit, View, rehomed
 
 __all__ = ["LayoutStyle", "choose_layout"]
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-_SPATIAL = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize")
 
 
 def choose_layout(model: ir.Model, style: LayoutStyle | None = None) -> int:
@@ -53,13 +51,6 @@ def _keep(storage: Storage, node: ir.Node) -> None:
     for index, value in enumerate(node.inputs):
         if value in storage.views:
             node.replace_input_with(index, storage.dense(storage.view(value)))
-    output = node.outputs[0]
-    if node in storage.token_region and node.op_type in _SPATIAL and len(dims(output) or ()) == 4:
-        layout = View.of(output).layout
-        channels_last = [
-            Digit(d.axis, 1, d.size, d.stride, 0 if d.axis == 1 else d.home) for d in layout
-        ]
-        storage.define(output, output, rehomed(channels_last))
 
 
 def _token_region(graph: ir.Graph, style: LayoutStyle) -> set[ir.Node]:
@@ -99,6 +90,7 @@ _RULES: dict[str, Callable[[Storage, ir.Node], bool]] = {
     "Transpose": _transpose,
     **axis_ops.RULES,
     **elementwise.RULES,
+    **maps.RULES,
     **products.RULES,
     **reductions.RULES,
 }

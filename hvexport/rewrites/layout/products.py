@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, attribute, constant, operand
-from hvexport.graph.layers import is_layer
+from hvexport.graph.edit import Array, constant, operand
+from hvexport.graph.layers import Layer, is_layer
 from hvexport.graph.shapes import known_dims, shaped
 from hvexport.rewrites.layout.axis_ops import Frame
+from hvexport.rewrites.layout.maps import on_map
 from hvexport.rewrites.layout.storage import Storage, runs
 from hvexport.rewrites.layout.view import Digit, Layout, View, home_order, rehomed, size_of
 
@@ -57,33 +58,26 @@ def _linear(storage: Storage, node: ir.Node, view: View) -> None:
         on_rows = [replace(digit, axis=0) for digit in summed]
         stored = storage.view(weight)
         weight = storage.arrange(stored, on_rows + stored.along(1), stored.dims)
-    source = storage.arrange(view, rows + summed, [size_of(rows), size_of(summed)])
-    result = storage.again(node, [source, weight], [size_of(rows), width])
+    source = storage.arrange(view, rows + summed, storage.matrix(rows, size_of(summed)))
+    result = storage.again(node, [source, weight], storage.matrix(rows, width))
     storage.define(output, result, rehomed([*rows, Digit(axis, 1, width, 1, 0)]))
 
 
 def _conv(storage: Storage, node: ir.Node) -> bool:
     """A convolution whose patches tile the map is a MatMul on channels-last data."""
-    view, weight = storage.view(node.inputs[0]), constant(node.inputs[1])
-    if node not in storage.token_region or weight is None or weight.ndim != 4:
+    view, layer = storage.view(node.inputs[0]), Layer.at(node)
+    if node not in storage.token_region or layer is None or len(view.dims) != 4:
         return False
-    batch, channels, height, width = view.dims
-    _, per_group, tall, wide = weight.shape
-    if (
-        per_group != channels
-        or list(attribute(node, "strides", [1, 1])) != [tall, wide]
-        or any(attribute(node, "pads", []))
-        or max(attribute(node, "dilations", [1])) > 1
-        or height % tall
-        or width % wide
-        or (tall * wide > 1 and channels < _MIN_PATCH_CHANNELS)
-    ):
-        return False
+    weight, (batch, channels, height, width) = layer.weight, view.dims
+    tall, wide = weight.shape[2:]
+    too_thin = tall * wide > 1 and channels < _MIN_PATCH_CHANNELS
+    if not layer.is_matrix_product or height % tall or width % wide or too_thin:
+        return on_map(storage, node)
     patches = storage.reshaped(view, [batch, channels, height // tall, tall, width // wide, wide])
     patches = patches.transpose([0, 2, 4, 3, 5, 1])
     rows, summed = patches.around(3, 4, 5)[0], patches.along(3, 4, 5)
-    source = storage.arrange(patches, rows + summed, [size_of(rows), size_of(summed)])
-    sizes, output = [size_of(rows), len(weight)], node.outputs[0]
+    source = storage.arrange(patches, rows + summed, storage.matrix(rows, size_of(summed)))
+    sizes, output = storage.matrix(rows, len(weight)), node.outputs[0]
     matrix = weight.transpose(2, 3, 1, 0).reshape(-1, len(weight))
     result = shaped(storage.emit("MatMul", source, matrix), sizes, output)
     if (bias := operand(node, 2)) is not None:

@@ -20,8 +20,9 @@ def _layer_norm(storage: Storage, node: ir.Node) -> bool:
     shape = runs(outer + inner, [False] * len(outer) + [True] * len(inner), known_dims(view.base))
     sizes = [size for size, _ in shape]
     axis = [normalised for _, normalised in shape].index(True)
-    if first == rank - 1 and axis != len(sizes) - 1:
-        sizes, axis = [size_of(outer), size_of(inner)], 1
+    if len(view.dims[first:]) - view.dims[first:].count(1) == 1:
+        sizes = storage.matrix(outer, size_of(inner))
+        axis = len(sizes) - 1
     inputs = [storage.arrange(view, outer + inner, sizes)]
     for array in affine:
         assert array is not None

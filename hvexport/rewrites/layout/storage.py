@@ -25,6 +25,8 @@ class LayoutStyle:
     max_rank: int = 5
     swap_apart: bool = False
     """Keep the swap of a product's last two axes as its own Transpose, for the target to fuse."""
+    leading_one: bool = False
+    """Tokens are (1, rows, channels) rather than (rows, channels)."""
 
 
 class Storage:
@@ -88,6 +90,18 @@ class Storage:
             self._made[key] = reshape(self.emit, value, sizes)
         return self._made[key]
 
+    def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
+        """Exactly this Transpose, with no axes merged."""
+        key = (value, *perm)
+        if key not in self._made:
+            sizes = [known_dims(value)[axis] for axis in perm]
+            self._made[key] = shaped(self.emit("Transpose", value, perm=list(perm)), sizes, value)
+        return self._made[key]
+
+    def matrix(self, rows: Layout, width: int) -> list[int]:
+        """The shape in which Linears and norms work."""
+        return [*[1] * self.style.leading_one, size_of(rows), width]
+
     def again(
         self, node: ir.Node, inputs: Sequence[Any], sizes: Sequence[int], **changes: Any
     ) -> ir.Value:
@@ -101,8 +115,7 @@ class Storage:
         if key not in self._made:
             if (finer := _refined(known_dims(value), sizes, perm, self.style.max_rank)) is not None:
                 sizes, perm = known_dims(value), finer
-            moved = self.emit("Transpose", self.reshape(value, sizes), perm=list(perm))
-            self._made[key] = shaped(moved, [sizes[axis] for axis in perm], value)
+            self._made[key] = self.transpose(self.reshape(value, sizes), perm)
         return self._made[key]
 
 

@@ -1,0 +1,87 @@
+"""The part of a bundle that does not depend on which candidate wins."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from hvexport.graph.evaluate import file_bytes
+from hvexport.jobs.candidates import Entry, Judge
+from hvexport.jobs.frames import accept_frames
+from hvexport.jobs.parity import check
+from hvexport.jobs.trials import Trial
+from hvexport.jobs.variants import Workshop
+from hvexport.runtime.bundle import PORTABLE
+from hvexport.runtime.errors import CheckFailed
+from hvexport.runtime.machine import this_machine
+from hvexport.runtime.manifest import (
+    Manifest,
+    ReferenceRow,
+    RewriteRecord,
+    RewriteReport,
+    SourceRecord,
+    TensorSpec,
+)
+from hvexport.runtime.records import to_json
+from hvexport.runtime.staging import Staging
+
+
+def save_portable(workshop: Workshop, judge: Judge, staging: Staging) -> ir.Model:
+    model, preprocessing = workshop.portable.model, workshop.portable.source.preprocessing
+    if workshop.options.uint8_input and preprocessing:
+        model = model.clone()
+        accept_frames(model, preprocessing)
+    file = staging.path(PORTABLE)
+    file.write_bytes(file_bytes(model))
+    trials = [Trial(feeds, expected, {}) for feeds, expected in judge.stored]
+    if failure := check("onnxruntime", file, trials, workshop.options.budget).failure:
+        raise CheckFailed(f"{PORTABLE}, as saved, is wrong: {failure}")
+    return model
+
+
+def describe_build(workshop: Workshop, model: ir.Model, entries: list[Entry]) -> Manifest:
+    source, report, options = workshop.portable.source, workshop.portable.report, workshop.options
+    # Only the checkpoint's name: a bundle gets passed around, and says nothing of this machine.
+    weights = source.options.weights
+    given = to_json(replace(source.options, labels=None, args={})) | {
+        "weights": weights and weights.name,
+        "args": {key: repr(value) for key, value in source.options.args.items()},
+    }
+    accuracies = [entry.candidate.accuracy for entry in entries if entry.candidate.accuracy]
+    reference = ReferenceRow(top1=next((a.reference_top1 for a in accuracies), None))
+    if source.module is None:
+        reference.name = source.name
+    else:
+        reference.size_bytes = sum(p.numel() * p.element_size() for p in source.module.parameters())
+    notes = [*source.notes, *workshop.evidence.notes]
+    notes += [f"the rewrite {name} was left out: {why}" for name, why in report.skipped.items()]
+    if source.preprocessing:
+        notes.append(f"images: {source.preprocessing}")
+    if not source.trained:
+        notes.append("untrained: the latencies hold, and the answers mean nothing")
+    if any(entry.candidate.checked == "unchecked" for entry in entries):
+        notes.append("accuracy is unchecked: give --val, or run `hvexport verify --val`")
+    if options.this_cpu_only:
+        notes.append("INT8 is for this CPU alone: on AVX2 without VNNI it may saturate")
+    return Manifest(
+        SourceRecord(source.name, source.trained, source.weights_hash, given),
+        [_spec(value) for value in model.graph.inputs],
+        [_spec(value) for value in model.graph.outputs],
+        this_machine(),
+        options.threads,
+        source.preprocessing,
+        None if source.labels is None else list(source.labels),
+        options.budget,
+        RewriteReport(
+            [RewriteRecord(step.name, step.effect, step.changes) for step in report.rewrites],
+            *(report.before.nodes, report.after.nodes),
+            *(report.before.transposes, report.after.transposes),
+        ),
+        reference,
+        [entry.candidate for entry in entries],
+        notes=notes,
+    )
+
+
+def _spec(value: ir.Value) -> TensorSpec:
+    shape = [dim if isinstance(dim, int) else str(dim.value or "?") for dim in value.shape or ()]
+    return TensorSpec(value.name or "", shape, str((value.dtype or ir.DataType.FLOAT).numpy()))

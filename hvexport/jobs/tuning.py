@@ -1,0 +1,174 @@
+"""Choosing a variant by measurement: its form by timing, and its retreat by the budget."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from hvexport.graph.edit import Array
+from hvexport.graph.evaluate import serialize
+from hvexport.jobs.variants import GRAPH, Variant, Workshop
+from hvexport.quantize.placement import PRICE_OF_BUDGET
+from hvexport.quantize.simulation import simulate
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.metrics import Comparison, score_output
+from hvexport.runtime.progress import log
+from hvexport.runtime.sessions import Session, SessionError, open_session
+from hvexport.runtime.tensors import Feeds
+from hvexport.runtime.timing import race
+from hvexport.targets import Form, Target
+
+_SECONDS_EACH = {"normal": 0.9, "high": 3.0}
+_PHOTOS_TO_COMPARE, _PHOTOS_TO_SEARCH = 12, 100
+_KEPT_OUTPUT_BYTES = 1 << 28
+_WORTH_A_CHANGE = 0.985
+# The search sees the calibration photos, and the verdict others, so it must leave room.
+_ROOM = 0.8
+
+
+class Tuner:
+    def __init__(self, workshop: Workshop) -> None:
+        self.workshop, self.options = workshop, workshop.options
+        self.evidence, self.source = workshop.evidence, workshop.portable.source
+
+    def choose(self, target: Target, precision: str, thorough: bool) -> Variant | None:
+        """Without `thorough`, only which graph to start from is timed. None if nothing in the
+        model can take that precision."""
+        knobs = self.workshop.knobs(target, precision)
+        usual = {knob: values[0] for knob, values in knobs.items()}
+        if (recorded := self.options.tuning.get(f"{target.name}/{precision}")) is not None:
+            return self._replay(target, precision, usual, dict(recorded))
+        make = partial(self.workshop.variant, target, precision)
+        if not thorough:
+            knobs = {knob: values for knob, values in knobs.items() if knob == GRAPH}
+        changes = [{knob: value} for knob, values in knobs.items() for value in values[1:]]
+        if changes:
+            log.info("tuning %s/%s", target.name, precision)
+        first = self._fastest(make, usual, changes) if changes else make(usual)
+        return None if first is None else self._within_budget(first)
+
+    def _replay(
+        self, target: Target, precision: str, usual: Form, recorded: dict[str, Any]
+    ) -> Variant | None:
+        retreat, knobs = recorded.pop("retreat", 0), self.workshop.knobs(target, precision)
+        if not isinstance(retreat, int) or retreat < 0:
+            raise InputError(f"the recorded retreat of {target.name}/{precision} is no count")
+        # A choice that this machine or release lacks falls back to the usual one.
+        known = {knob: value for knob, value in recorded.items() if value in knobs.get(knob, ())}
+        return self.workshop.variant(target, precision, {**usual, **known}, retreat)
+
+    def _fastest(
+        self, make: Callable[[Form], Variant | None], usual: Form, changes: list[dict[str, Any]]
+    ) -> Variant | None:
+        """Tries each change alone, and then those that helped together."""
+        variants = [make({**usual, **change}) for change in ({}, *changes)]
+        costs = self._costs(variants)
+        ranked = sorted(range(1, len(variants)), key=lambda index: -costs[index])
+        helped = [index for index in ranked if costs[index] < costs[0] * _WORTH_A_CHANGE]
+        if not helped:
+            return variants[0]
+        together = {knob: v for i in helped for knob, v in changes[i - 1].items() if knob != GRAPH}
+        finalists = [variants[0], variants[helped[-1]], make({**usual, **together})]
+        costs = self._costs(finalists)
+        return finalists[int(np.argmin(costs))]
+
+    def _costs(self, variants: list[Variant | None]) -> list[float]:
+        """Latency, raised by error at the price that placement pays. Infinite for a variant that
+        fails, or that is the same as an earlier one."""
+        sessions: dict[int, Session] = {}
+        seen, costs = set(), [math.inf] * len(variants)
+        for index, variant in enumerate(variants):
+            if variant is None:
+                continue
+            content = serialize(variant.model)
+            if (mark := (hashlib.sha256(content).digest(), str(variant.settings))) in seen:
+                continue
+            seen.add(mark)
+            try:
+                session = self._open(variant, content)
+                strain = self._strain(variant, session, _PHOTOS_TO_COMPARE, answers=False)
+            except SessionError as error:
+                log.info("%s does not run: %s", dict(variant.form), error)
+                continue
+            if variant.precision != "fp32":
+                sessions[index], costs[index] = session, 1 + PRICE_OF_BUDGET * strain**2
+            elif strain <= 1:
+                sessions[index], costs[index] = session, 1.0
+        feeds = self._examples[0][0]
+        calls = {index: partial(session.run, feeds) for index, session in sessions.items()}
+        seconds = _SECONDS_EACH[self.options.effort] * len(calls)
+        for index, latency in race(calls, seconds).items():
+            costs[index] *= latency.quantiles_ms[5]  # the lower quartile, which noise moves least
+            log.debug("%s: %.2f ms, cost %.2f", variants[index].form, latency.p50_ms, costs[index])  # type: ignore[union-attr]
+        return costs
+
+    def _within_budget(self, variant: Variant) -> Variant:
+        """Returns the worst layers to float, step by step, until the budget holds."""
+        make = partial(self.workshop.variant, variant.target, variant.precision, variant.form)
+        if self.source.trained and not self.evidence.photos_to_learn:
+            table = self.evidence.table if variant.precision == "int8" else None
+            retreat = table.retreats.get(variant.target.name, 0) if table else 0
+            return (retreat and make(retreat)) or variant
+        if variant.precision not in ("int8", *variant.target.half_in_graph):
+            return variant
+        best, least = variant, math.inf
+        while True:
+            session = self._open(variant, serialize(variant.model))
+            strain = self._strain(variant, session, _PHOTOS_TO_SEARCH, answers=True)
+            if strain < least:
+                best, least = variant, strain
+            if strain <= _ROOM or (safer := make(variant.retreat + 1)) is None:
+                return best
+            log.info("%s/%s: returning layers to float", variant.target.name, variant.precision)
+            variant = safer
+
+    def _open(self, variant: Variant, content: bytes) -> Session:
+        threads = self.options.threads
+        if variant.target.name == "tensorrt":
+            return simulate(content, threads)
+        return open_session(
+            variant.target.name, content, threads=threads, settings=variant.settings
+        )
+
+    def _strain(self, variant: Variant, session: Session, photos: int, answers: bool) -> float:
+        """The share of the budget that a variant uses, by its tightest limit."""
+        budget, comparison = self.options.budget, Comparison(classes=False)
+        scores: list[tuple[Array, Array]] = []
+        for feeds, expected in self._examples[: -(-photos // self.evidence.batch)]:
+            got = session.run(feeds)
+            comparison.add(got, expected)
+            if answers and self.source.trained and (name := score_output(expected)):
+                scores.append((got[name], expected[name]))
+        error = comparison.verdict(variant.precision, budget).error
+        strain = error / max(budget.max_error(variant.precision), 1e-12)
+        if not scores or not math.isfinite(error):
+            return strain
+        changed = expected_changes(*map(np.concatenate, zip(*scores, strict=True)))
+        return max(strain, changed / max(1 - budget.min_agreement, 1e-12))
+
+    @cached_property
+    def _examples(self) -> list[tuple[Feeds, Feeds]]:
+        """Learning inputs with the reference's outputs, as many as fit in a fixed memory."""
+        examples, size = [], 0
+        for feeds in self.evidence.batches(_PHOTOS_TO_SEARCH):
+            examples.append((feeds, self.workshop.portable.reference(feeds)))
+            size += sum(array.nbytes for arrays in examples[-1] for array in arrays.values())
+            if size > _KEPT_OUTPUT_BYTES:
+                break
+        return examples
+
+
+def expected_changes(got: Array, expected: Array) -> float:
+    """The share of answers that noise of this size is likely to change.
+
+    Counting changed answers on a hundred photos is too coarse to steer by. Instead, the noise
+    seen on every photo's lead over its runner-up is tried against every photo's lead.
+    """
+    rows, (second, first) = np.arange(len(got)), np.argsort(expected, axis=1)[:, -2:].T
+    lead = expected[rows, first] - expected[rows, second]
+    noise = np.sort(np.abs(got[rows, first] - got[rows, second] - lead))
+    beaten = len(noise) - np.searchsorted(noise, lead, side="right")
+    return float(beaten.mean() / len(noise) / 2)

@@ -1,0 +1,154 @@
+"""Making one graph for a target, a precision and a form. Nothing here depends on a timing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import onnx_ir as ir
+
+from hvexport.graph.edit import module_of
+from hvexport.graph.layers import KEY, layers
+from hvexport.graph.shapes import infer_shapes
+from hvexport.jobs.build_options import BuildOptions
+from hvexport.jobs.evidence import Evidence
+from hvexport.jobs.portable import Portable
+from hvexport.quantize.calibration import Calibration, Techniques, calibrate
+from hvexport.quantize.half import LIMITS, magnitudes, to_half
+from hvexport.quantize.placement import Placement, placements
+from hvexport.quantize.plan import Integers
+from hvexport.quantize.table import restore
+from hvexport.runtime.manifest import LayerRecord
+from hvexport.runtime.progress import log, track
+from hvexport.targets import Form, Target
+
+GRAPH = "graph"
+"""The knob that every float precision has: `lowered`, `portable`, or the `plain` export."""
+
+_PROBES = {"normal": 4, "high": 16}
+_PROBE_MULTIPLY_ADDS = 2e12  # ranking runs the model once a site and probe, so large ones get fewer
+_RANGE_PHOTOS = 200
+
+
+@dataclass(frozen=True)
+class Variant:
+    target: Target
+    precision: str
+    form: Form
+    retreat: int
+    """How many steps it has taken towards float, to hold the budget."""
+    model: ir.Model
+    int8_share: float = 0.0
+    layers: list[LayerRecord] = field(default_factory=list)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        stock = self.form.get(GRAPH) == "plain" and self.target.name == "onnxruntime"
+        return {} if stock else self.target.settings(self.precision, self.form)
+
+    @property
+    def tuning(self) -> dict[str, Any]:
+        return {**self.form, "retreat": self.retreat}
+
+
+class Workshop:
+    def __init__(self, portable: Portable, evidence: Evidence, options: BuildOptions) -> None:
+        self.portable, self.evidence, self.options = portable, evidence, options
+        self.notes: list[str] = []
+
+    @cached_property
+    def plain(self) -> ir.Model:
+        return self.portable.plain().model
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        model, evidence = self.portable.model, self.evidence
+        if evidence.table is not None:
+            calibration, unknown = restore(evidence.table, model)
+            self.notes.append(
+                "built from a table: weights are rounded to the nearest, not to cancel on photos"
+            )
+            if unknown:
+                self.notes.append(
+                    f"{len(unknown)} layers, such as {unknown[0]}, are not in the table as they "
+                    "are now, and stay in float: calibrate again on photos"
+                )
+            return calibration
+        log.info("calibrating on %d inputs", len(evidence.learning))
+        found = list(layers(model.graph))
+        work = len(found) * sum(layer.multiply_adds for layer in found) + 1
+        probes = _PROBES[self.options.effort]
+        probes = max(min(probes, int(_PROBE_MULTIPLY_ADDS / 4 * probes / work)), probes // 2)
+        total = -(-len(evidence.learning) // evidence.batch)
+        return calibrate(
+            model,
+            track(evidence.batches(), "calibrating", total),
+            list(evidence.batches(probes)),
+            Techniques(ranges=self.options.ranges),  # type: ignore[arg-type]
+        )
+
+    def knobs(self, target: Target, precision: str) -> dict[str, tuple[Any, ...]]:
+        knobs = target.knobs(precision)
+        if precision == "int8" or precision in target.half_in_graph or not knobs:
+            return knobs
+        return {GRAPH: ("lowered", "portable", "plain"), **knobs}
+
+    def variant(
+        self, target: Target, precision: str, form: Form, retreat: int = 0
+    ) -> Variant | None:
+        """None where there is no such step: nothing would be left in that precision."""
+        placement, integers = None, dict[str, Integers]()
+        if precision == "int8":
+            placement = next(islice(self._placements(target, form), retreat, None), None)
+            if placement is None:
+                return None
+            paired = target.rules.may_saturate and not self.options.this_cpu_only
+            model, integers = self.calibration.quantized(placement.encodings, paired)
+            infer_shapes(model)
+        elif retreat >= (len(LIMITS) if precision in target.half_in_graph else 1):
+            return None
+        else:
+            model = (self.plain if form.get(GRAPH) == "plain" else self.portable.model).clone()
+        if form.get(GRAPH, "lowered") == "lowered":
+            target.lower(model, form, integers)
+        floats, in_fp32 = form.get("floats", precision), set[str | None]()
+        if precision in target.half_in_graph:
+            floats, in_fp32 = "fp16", self._halve(model, retreat)
+        records = [] if precision in ("fp32", "bf16") else self._records(placement, floats, in_fp32)
+        share = placement.share if placement else 0.0
+        return Variant(target, precision, form, retreat, model, share, records)
+
+    def _placements(self, target: Target, form: Form) -> Iterator[Placement]:
+        limit = self.options.budget.int8_error
+        return placements(self.calibration, target.rules, limit, form.get("depthwise", True))
+
+    def _halve(self, model: ir.Model, retreat: int) -> set[str | None]:
+        """Converts to FP16, and returns the layers that stay in FP32."""
+        infer_shapes(model)
+        # Real photos may drive a trained model much harder than synthetic images do.
+        blind = self.portable.source.trained and not self.evidence.photos_to_learn
+        limit = LIMITS[min(retreat + blind, len(LIMITS) - 1)]
+        peaks = magnitudes(model, self.evidence.batches(_RANGE_PHOTOS))
+        return {node.metadata_props.get(KEY) for node in to_half(model, peaks, limit)}
+
+    def _records(
+        self, placement: Placement | None, floats: str, in_fp32: set[str | None]
+    ) -> list[LayerRecord]:
+        sites = self.calibration.sites if placement else {}
+        site_of = {layer.key: key for key, site in sites.items() for layer in site.layers}
+        records = []
+        for layer in layers(self.portable.model.graph):
+            key = site_of.get(layer.key, "")
+            precision = "fp32" if layer.key in in_fp32 or floats == "int8" else floats
+            if placement and key in placement.encodings:
+                precision = "int8"
+            error = placement.errors.get(key) if placement else None
+            records.append(LayerRecord(_module(layer.node, layer.key), precision, error))
+        return records
+
+
+def _module(node: ir.Node, key: str) -> str:
+    """The module, with the part of its outputs if it was split."""
+    part = "[" + key.partition("[")[2].partition("+")[0] if "[" in key else ""
+    return module_of(node) + part if module_of(node) else key

@@ -1,0 +1,156 @@
+"""How each site's input is mapped to 8 bits: a shift and scale a channel, then one range.
+
+Channel k is quantized as (x - mean[k]) / width[k] ** strength, and the weights make up for it.
+A high strength spends the levels evenly on the channels but makes the weights uneven, so the
+strength is searched for each site, on the error that both cause in the layers' output.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvexport.graph.edit import Array
+from hvexport.quantize.ranges import Method, Range, choose_range
+from hvexport.quantize.sites import Site
+from hvexport.quantize.statistics import Histogram, Statistics
+
+WIDTH_STEPS = 8
+"""Widths are kept in steps of an eighth of an octave, so that a table can store one in a byte."""
+
+_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_NARROWEST = 2.0**-10
+# Error-compensating rounding removes about this share of the weights' rounding noise.
+_WEIGHT_NOISE_LEFT = 0.5
+# Below these inputs an activation gives as good as nothing, so its input needs no levels there.
+_DEAD_BELOW = {"Relu": 0.0, "HardSwish": -3.0, "Gelu": -4.0, "Sigmoid": -9.0}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    strength: float
+    shifted: bool
+    range: Range
+    noise: float  # predicted squared error in the layers' output, summed over its channels
+
+
+@dataclass(frozen=True)
+class OutputBounds:
+    """Of each output channel of a convolution, for targets whose integer kernels write 8 bits."""
+
+    low: Array
+    high: Array
+    noise: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """All that quantizing a site needs, but for the covariance that improves its rounding."""
+
+    mean: Array
+    width: Array  # of each channel, as a share of the widest
+    unsigned: list[Encoding]  # the best with and without a scale, with and without a shift
+    signed: list[Encoding]  # the same, with levels symmetric around zero
+    output: OutputBounds | None
+
+    def shift(self, encoding: Encoding) -> Array:
+        return self.mean * np.float32(encoding.shifted)
+
+    def scale(self, encoding: Encoding) -> Array:
+        return self.width ** np.float32(encoding.strength)
+
+
+def summarize(site: Site, statistics: Statistics, method: Method, equalise: bool) -> Summary:
+    histogram = statistics.inputs
+    mean, width = histogram.mean.bfloat16().float(), _widths(histogram.low, histogram.high)
+    search = _Search(site, histogram, mean, method)
+    kinds = [(0.0, False)]
+    if equalise:
+        shifts = (False,) if site.layers[0].is_padded else (False, True)
+        kinds = [(strength, shifted) for shifted in shifts for strength in _STRENGTHS]
+    noises = {kind: search.held_out(*kind) for kind in kinds}
+    best = {(kind[0] > 0, kind[1]): kind for kind in sorted(kinds, key=lambda k: -noises[k])}
+    unsigned, signed = [], []
+    for strength, shifted in sorted(best.values()):
+        fit = partial(search.fit, width**strength, shifted, search.counts.sum(0))
+        (lopsided, seen), (even, seen_even) = fit(symmetric=False), fit(symmetric=True)
+        unseen = max(noises[strength, shifted] - seen, 0)
+        unsigned.append(Encoding(strength, shifted, lopsided, seen + unseen))
+        signed.append(Encoding(strength, shifted, even, seen_even + unseen))
+    output = None if statistics.outputs is None else _output(site, statistics.outputs, method)
+    return Summary(mean.numpy(), width.numpy(), unsigned, signed, output)
+
+
+class _Search:
+    def __init__(self, site: Site, histogram: Histogram, mean: Tensor, method: Method) -> None:
+        self._histogram, self._mean, self._method = histogram, mean, method
+        used = histogram.counts.sum(0).nonzero(as_tuple=True)
+        self._channel, self._values = used[0], histogram.values[used]
+        self.counts = histogram.counts[:, used[0], used[1]]
+        groups = site.layers[0].groups
+        stacked = torch.from_numpy(np.concatenate([layer.weight for layer in site.layers]))
+        weights = stacked.reshape(groups, -1, stacked.shape[1], stacked[0, 0].numel())
+        self._peaks, self._taps = weights.abs().amax(3), weights.shape[3]
+        self._energy = weights.square().sum((1, 3)).ravel()
+        total = self.counts.sum(0)
+        squares = total * (self._values - mean[self._channel]).square()
+        self._variance = torch.bincount(self._channel, squares) * len(mean) / total.sum()
+
+    def held_out(self, strength: float, shifted: bool) -> float:
+        """The noise on one half of the photos, with channels scaled by the other half."""
+        low, high = self._histogram.low, self._histogram.high
+        halves = [half for half in (0, 1) if self.counts[half].any()]
+        noises = [
+            self.fit(_widths(low[[fit]], high[[fit]]) ** strength, shifted, self.counts[test])[1]
+            for fit, test in zip(halves, halves[::-1], strict=True)
+        ]
+        return sum(noises) / len(noises)
+
+    def fit(
+        self, scale: Tensor, shifted: bool, counts: Tensor, symmetric: bool = False
+    ) -> tuple[Range, float]:
+        shift, channel = self._mean * shifted, self._channel
+        whole = Range(
+            float(((self._histogram.low.amin(0) - shift) / scale).min()),
+            float(((self._histogram.high.amax(0) - shift) / scale).max()),
+        )
+        importance = self._energy * scale.square() * len(scale) / counts.sum()
+        values = (self._values - shift[channel]) / scale[channel]
+        chosen, noise = choose_range(
+            values, counts * importance[channel], whole, symmetric, self._method
+        )
+        grouped = scale.view(len(self._peaks), 1, -1)
+        steps = (self._peaks * grouped).amax(2) / 127
+        spread = (self._variance / scale.square()).view(len(steps), -1).sum(1) * self._taps
+        return chosen, noise + _WEIGHT_NOISE_LEFT * float(steps.square().sum(1) @ spread) / 12
+
+
+def _widths(low: Tensor, high: Tensor) -> Tensor:
+    width = high.amax(0) - low.amin(0)
+    shares = (width / width.max().clamp(min=1e-30)).clamp(min=_NARROWEST)
+    widths: Tensor = 2 ** ((shares.log2() * WIDTH_STEPS).ceil() / WIDTH_STEPS)
+    return widths
+
+
+def _output(site: Site, histogram: Histogram, method: Method) -> OutputBounds:
+    output = site.layers[0].output
+    after = {node.op_type for node in output.consumers()}
+    is_silu = after == {"Sigmoid", "Mul"} and all(
+        reader in output.consumers()
+        for node in output.consumers()
+        if node.op_type == "Sigmoid"
+        for reader in node.outputs[0].consumers()
+    )
+    only = "Sigmoid" if is_silu else after.pop() if len(after) == 1 else ""
+    floor = -torch.inf if output.is_graph_output() else _DEAD_BELOW.get(only, -torch.inf)
+    counts = histogram.counts.sum(0)
+    whole = Range(max(float(histogram.low.min()), floor), float(histogram.high.max()))
+    weights = counts * len(counts) / counts.sum()
+    chosen, noise = choose_range(histogram.values.clamp(min=floor), weights, whole, False, method)
+    low, high = (
+        bound.clamp(chosen.low, chosen.high).bfloat16().float().numpy()
+        for bound in (histogram.low.amin(0), histogram.high.amax(0))
+    )
+    return OutputBounds(low, high, noise)

@@ -1,0 +1,144 @@
+"""The integer form of each site, and writing it into a graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from hvexport.graph.edit import Array, Emitter
+from hvexport.graph.layers import Layer
+from hvexport.quantize.encodings import Encoding, OutputBounds, Summary
+from hvexport.quantize.ranges import Range
+from hvexport.quantize.rounding import round_weights
+from hvexport.quantize.sites import Site, find_sites
+from hvexport.quantize.statistics import Moments
+from hvexport.rewrites.affines import fold_upstream
+
+
+@dataclass(frozen=True)
+class RoundedLayer:
+    whole: Array  # int8, shaped like the layer's weight
+    steps: Array
+    bias: Array
+
+    @property
+    def weight(self) -> Array:
+        return self.whole * self.steps.reshape(-1, *[1] * (self.whole.ndim - 1))
+
+
+@dataclass(frozen=True)
+class RoundedSite:
+    shift: Array
+    scale: Array
+    range: Range
+    output: OutputBounds | None
+    layers: dict[str, RoundedLayer]
+
+
+@dataclass(frozen=True)
+class Integers:
+    """What a target needs to give a layer an integer kernel. It holds in any layout, and after
+    any scale is folded into the layer's outputs."""
+
+    input: Range
+    output: OutputBounds | None
+    rounded: RoundedLayer
+
+    def weights(self, layer: Layer) -> tuple[Array, Array]:
+        """The layer's weights as int8, and the step of each output."""
+        now, then = (
+            np.abs(weight).reshape(len(weight), -1).max(axis=1)
+            for weight in (layer.weight, self.rounded.whole)
+        )
+        steps = np.where(now > 0, now / then.clip(min=1), self.rounded.steps).astype(np.float32)
+        return np.rint(layer.weight / layer.per_output(steps)).astype(np.int8), steps
+
+    def output_range(self, layer: Layer) -> Range:
+        """Allows for whatever has been folded into the layer since its outputs were measured."""
+        assert self.output is not None
+        gain = self.weights(layer)[1] / self.rounded.steps
+        low, high = (
+            (bound - self.rounded.bias) * gain + layer.bias
+            for bound in (self.output.low, self.output.high)
+        )
+        return Range(min(float(low.min()), 0.0), max(float(high.max()), 0.0))
+
+
+def round_site(
+    site: Site,
+    summary: Summary,
+    encoding: Encoding,
+    moments: Moments | None,
+    compensate: bool,
+    correct_bias: bool,
+    paired: bool,
+) -> RoundedSite:
+    first, shift, scale = site.layers[0], summary.shift(encoding), summary.scale(encoding)
+    groups, taps = first.groups, first.weight[0, 0].size
+
+    def per_patch(per_channel: Array) -> Array:
+        return per_channel.repeat(taps).reshape(groups, 1, -1)
+
+    original = np.concatenate([layer.weight for layer in site.layers])
+    covariance = None
+    if moments and compensate:
+        divisor = torch.from_numpy(per_patch(scale))
+        covariance = moments.covariance / divisor / divisor.mT
+    weight = original * first.per_weight(scale)
+    whole, steps = round_weights(weight, groups, covariance, moments.rows if moments else 0, paired)
+    rounded = whole * first.per_output(steps)
+
+    def response(weights: Array, patch: Array) -> Array:
+        return np.ravel((weights.reshape(groups, -1, patch.shape[2]) * patch).sum(2, np.float64))
+
+    # The bias is set so that the output is exact at one input: the mean, or else the shift.
+    anchor = per_patch(shift)
+    if correct_bias:
+        anchor = (
+            moments.mean.numpy()[:, None]
+            if moments and first.is_padded
+            else per_patch(summary.mean)
+        )
+    bias = np.concatenate([layer.bias for layer in site.layers]) + response(original, anchor)
+    bias -= response(rounded, (anchor - per_patch(shift)) / per_patch(scale))
+    ends = np.cumsum([len(layer.weight) for layer in site.layers])[:-1]
+    parts = (np.split(a, ends) for a in (whole.astype(np.int8), steps, bias.astype(np.float32)))
+    keys = (layer.key for layer in site.layers)
+    return RoundedSite(
+        shift,
+        scale,
+        encoding.range,
+        summary.output,
+        dict(zip(keys, map(RoundedLayer, *parts), strict=True)),
+    )
+
+
+def equalised(emit: Emitter, site: Site, rounded: RoundedSite) -> tuple[ir.Value, list[ir.Node]]:
+    """The site's input, shifted and scaled, and the nodes that do it."""
+    value, added = site.input, []
+    shape = (-1, *[1] * (-1 - site.channel_axis))
+    steps = [("Mul", 1 / rounded.scale, 1), ("Add", -rounded.shift / rounded.scale, 0)]
+    for op_type, figures, neutral in steps:
+        if (figures != neutral).any():
+            added.append(emit.node(op_type, [value, figures.reshape(shape)]))
+            value = added[-1].outputs[0]
+    return value, added
+
+
+def apply_plan(model: ir.Model, plan: Mapping[str, RoundedSite]) -> dict[str, Integers]:
+    """Gives the planned layers their equalised inputs and rounded weights, still as floats."""
+    integers: dict[str, Integers] = {}
+    added: list[ir.Node] = []
+    for site in [site for site in find_sites(model.graph) if site.key in plan]:
+        rounded = plan[site.key]
+        value, affines = equalised(Emitter(site.layers[0].node), site, rounded)
+        added += affines
+        for layer in site.layers:
+            own = rounded.layers[layer.key]
+            layer.node.replace_input_with(0, value)
+            layer.update(own.weight, own.bias)
+            integers[layer.key] = Integers(rounded.range, rounded.output, own)
+    fold_upstream(added)
+    return integers

@@ -1,0 +1,88 @@
+"""Rounding weights to 8 bits so that their errors cancel on real inputs.
+
+Weights are rounded one input at a time, and the error of each is handed to those not yet rounded,
+in the way that changes the layer's output least (Frantar et al., GPTQ, 2023).
+
+AVX2 without VNNI multiplies unsigned activations by signed weights and adds neighbouring products
+in 16 bits, which saturates. With `paired`, the weights of input channels 2i and 2i + 1 never sum
+to more than 128 in size, so no activations can overflow. That costs about a third of a bit, where
+7-bit weights cost a whole one.
+"""
+
+import numpy as np
+import torch
+
+from hvexport.graph.edit import Array
+
+PAIR_LIMIT = 128
+_BLOCK = 64
+_DAMPING = 0.01
+
+
+def round_weights(
+    weight: Array, groups: int, covariance: torch.Tensor | None, rows: int, paired: bool
+) -> tuple[Array, Array]:
+    """Whole numbers shaped like `weight`, and the step of each output channel.
+
+    `covariance` is that of each group's patches, measured on `rows` of them.
+    """
+    outputs, channels = weight.shape[:2]
+    taps = weight[0, 0].size
+    paired = paired and channels > 1  # depthwise kernels widen before they add
+    # An odd count shifts the pairs from one tap to the next, so any two weights may meet.
+    limit = PAIR_LIMIT // 2 if paired and channels % 2 and taps > 1 else 127
+    peaks = np.abs(weight).reshape(outputs, -1).max(axis=1) / limit
+    if paired:
+        peaks = np.maximum(peaks, largest_pair_sums(weight) / PAIR_LIMIT)
+    steps = np.where(peaks > 0, peaks, 1).astype(np.float32)
+    # (inputs, groups, outputs of a group), so that each step of the loop reads whole rows
+    scaled = (weight.reshape(outputs, -1) / steps[:, None]).reshape(groups, -1, channels * taps)
+    width = scaled.shape[2]
+    order, spill = np.arange(width), None
+    if covariance is not None:
+        order = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True).numpy()
+        spill = _spill(covariance[:, order][:, :, order], rows)
+    partners = (np.arange(channels) ^ 1).repeat(taps) * taps + np.tile(np.arange(taps), channels)
+    pending = np.ascontiguousarray(scaled.transpose(0, 2, 1)[:, order])
+    whole = np.zeros((groups, width + taps, pending.shape[2]), np.float32)
+    for start in range(0, width, _BLOCK):
+        stop = min(start + _BLOCK, width)
+        errors = np.zeros_like(pending[:, start:stop])
+        for index in range(start, stop):
+            wanted = pending[:, index]
+            if spill is not None and index > start:
+                wanted = (
+                    wanted - (spill[:, None, start:index, index] @ errors[:, : index - start])[:, 0]
+                )
+            value = np.minimum(np.maximum(np.rint(wanted), -limit), limit)
+            if paired:
+                other = whole[:, partners[order[index]]]
+                value = np.minimum(np.maximum(value, -PAIR_LIMIT - other), PAIR_LIMIT - other)
+            whole[:, order[index]] = value
+            errors[:, index - start] = wanted - value
+        if spill is not None and stop < width:
+            later = torch.from_numpy(spill[:, start:stop, stop:]).mT
+            torch.from_numpy(pending[:, stop:]).baddbmm_(later, torch.from_numpy(errors), alpha=-1)
+    return whole[:, :width].transpose(0, 2, 1).reshape(weight.shape), steps
+
+
+def largest_pair_sums(weight: Array) -> Array:
+    """For each output, the largest size of a sum over input channels 2i and 2i + 1."""
+    even = weight.shape[1] // 2 * 2
+    sums = weight[:, 0:even:2] + weight[:, 1:even:2]
+    largest: Array = np.abs(sums).reshape(len(weight), -1).max(axis=1, initial=0)
+    return largest
+
+
+def _spill(covariance: torch.Tensor, rows: int) -> Array:
+    """Entry (i, j): the share of input i's rounding error that the later input j makes up for."""
+    variances = covariance.diagonal(dim1=1, dim2=2)
+    # Few rows for many inputs show correlations that are not there, so trust them less.
+    doubt = variances.clamp(min=0) * (covariance.shape[1] / rows)
+    variances += doubt + _DAMPING * variances.mean(1, keepdim=True) + 1e-20
+    lower, failed = torch.linalg.cholesky_ex(covariance.flip(1, 2))
+    identity = torch.eye(covariance.shape[1])
+    lower[failed != 0] = identity
+    upper = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
+    spill: Array = (upper / upper.diagonal(dim1=1, dim2=2)[:, :, None]).contiguous().numpy()
+    return spill

@@ -1,0 +1,165 @@
+"""What calibration keeps of the activations. Its size does not depend on the number of photos."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hvexport.graph.edit import Array, attribute
+from hvexport.graph.evaluate import Feeds, evaluator
+from hvexport.graph.layers import Layer
+from hvexport.quantize.sites import Site
+from hvexport.runtime.errors import InputError
+
+_BINS = 384
+_BINS_PER_NEPER = 20
+_ROWS_PER_BATCH = 512
+_ROWS_PER_UPDATE = 1024
+_WIDEST_COVARIANCE = 6144
+
+
+class Histogram:
+    """One histogram a channel, in two halves that alternate by batch, for cross-validation.
+
+    Bins widen with distance from the first batch's mean, so no range need be known beforehand.
+    """
+
+    def __init__(self, first_rows: Tensor) -> None:
+        self._centre = first_rows.mean(0)
+        spread = (first_rows - self._centre).abs().mean(0)
+        self._unit = spread.clamp(min=float(first_rows.abs().mean()) / 16 + 1e-20) / 2
+        self.counts = torch.zeros(2, len(spread), _BINS)
+        self.low = torch.full((2, len(spread)), torch.inf)
+        self.high = -self.low
+        self._sum, self._rows, self._half = torch.zeros(len(spread), dtype=torch.float64), 0, 0
+
+    def add(self, rows: Tensor, sample: Tensor) -> None:
+        half = self._half = 1 - self._half
+        self.low[half] = self.low[half].minimum(rows.amin(0))
+        self.high[half] = self.high[half].maximum(rows.amax(0))
+        self._sum += rows.sum(0)
+        self._rows += len(rows)
+        offset = (sample - self._centre) / self._unit
+        place = offset.abs().log1p_().mul_(_BINS_PER_NEPER).copysign_(offset).add_(_BINS / 2)
+        bins = place.clamp_(0, _BINS - 1).long().T
+        self.counts[half].scatter_add_(1, bins, torch.ones(1).expand(bins.shape))
+
+    @property
+    def mean(self) -> Tensor:
+        return (self._sum / self._rows).float()
+
+    @property
+    def values(self) -> Tensor:
+        """What each bin of each channel stands for."""
+        place = (torch.arange(_BINS) + 0.5 - _BINS / 2) / _BINS_PER_NEPER
+        values = self._centre[:, None] + self._unit[:, None] * place.abs().expm1().copysign(place)
+        return values.clamp(self.low.amin(0)[:, None], self.high.amax(0)[:, None])
+
+
+class Moments:
+    """The mean and covariance of the patches that each group of a layer's weights multiplies."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._pending: list[Tensor] = []
+        self._origin = self._sum = self._products = torch.zeros(())
+
+    def add(self, patches: Tensor) -> None:
+        """`patches` is (groups, rows, weights per output)."""
+        self._pending.append(patches.clone())
+        if sum(part.shape[1] for part in self._pending) >= _ROWS_PER_UPDATE:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        patches, self._pending = torch.cat(self._pending, 1), []
+        if not self.rows:  # measured from near the mean, so that float32 does not cancel
+            groups, _, width = patches.shape
+            self._origin = patches.mean(1, keepdim=True)
+            self._products = torch.zeros(groups, width, width)
+        patches -= self._origin
+        self.rows += patches.shape[1]
+        self._sum = self._sum + patches.sum(1, keepdim=True)
+        self._products.baddbmm_(patches.mT, patches)
+
+    @property
+    def mean(self) -> Tensor:
+        return (self._origin + self._sum / self.rows)[:, 0]
+
+    @property
+    def covariance(self) -> Tensor:
+        offset = self._sum / self.rows
+        return self._products / self.rows - offset.mT * offset
+
+
+@dataclass
+class Statistics:
+    inputs: Histogram
+    moments: Moments | None
+    outputs: Histogram | None  # of a convolution, which some targets must quantize as well
+
+
+def gather(model: ir.Model, sites: list[Site], batches: Iterable[Feeds]) -> dict[str, Statistics]:
+    convs = [site for site in sites if site.is_conv]
+    taps = [*(site.input for site in sites), *(site.layers[0].output for site in convs)]
+    run, random = evaluator(model, taps), torch.Generator().manual_seed(0)
+    found: dict[str, Statistics] = {}
+    for feeds in batches:
+        arrays = dict(zip(taps, run(feeds), strict=True))
+        for site in sites:
+            layer = site.layers[0]
+            rows = _rows(arrays[site.input], site)
+            outputs = _rows(arrays[layer.output], site) if site.is_conv else None
+            if site.key not in found:
+                narrow = prod(layer.weight.shape[1:]) <= _WIDEST_COVARIANCE
+                found[site.key] = Statistics(
+                    Histogram(rows),
+                    Moments() if narrow else None,
+                    None if outputs is None else Histogram(outputs),
+                )
+            statistics, sample = found[site.key], _sample(rows, random)
+            statistics.inputs.add(rows, sample)
+            if statistics.outputs and outputs is not None:
+                statistics.outputs.add(outputs, _sample(outputs, random))
+            if statistics.moments and prod(layer.weight.shape[2:]) > 1:
+                statistics.moments.add(_patches(arrays[site.input], layer, random))
+            elif statistics.moments:
+                statistics.moments.add(sample.view(len(sample), layer.groups, -1).transpose(0, 1))
+    for statistics in found.values():
+        if statistics.moments:
+            statistics.moments.flush()
+    return found
+
+
+def _rows(array: Array, site: Site) -> Tensor:
+    rows = torch.from_numpy(array).movedim(site.channel_axis, -1).flatten(0, -2)
+    if not rows.sum().isfinite():
+        raise InputError(
+            f"the calibration inputs give NaN or infinity at {site.key}: check them, and the "
+            "preprocessing"
+        )
+    return rows
+
+
+def _sample(rows: Tensor, random: torch.Generator) -> Tensor:
+    if len(rows) <= _ROWS_PER_BATCH:
+        return rows.contiguous()
+    return rows[torch.randint(len(rows), (_ROWS_PER_BATCH,), generator=random)]
+
+
+def _patches(array: Array, layer: Layer, random: torch.Generator) -> Tensor:
+    top, left, bottom, right = attribute(layer.node, "pads", [0] * 4)
+    windows = functional.pad(torch.from_numpy(array), [left, right, top, bottom])
+    steps, gaps = (attribute(layer.node, name, [1, 1]) for name in ("strides", "dilations"))
+    for axis, size, step, gap in zip((2, 3), layer.weight.shape[2:], steps, gaps, strict=True):
+        windows = windows.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
+    count = min(_ROWS_PER_BATCH // (8 if layer.groups > 1 else 2), windows[:, 0, ..., 0, 0].numel())
+    image, row, column = (
+        torch.randint(windows.shape[axis], (count,), generator=random) for axis in (0, 2, 3)
+    )
+    return windows[image, :, row, column].reshape(count, layer.groups, -1).transpose(0, 1)

@@ -1,0 +1,52 @@
+"""Convolutions, pools and resizes want NCHW maps. Among tokens, each gets its own two transposes.
+
+Those are always the plain rank-4 pair, right next to the operator: targets compute in a
+channels-last or blocked layout, and drop the pair only when they see it in that form.
+"""
+
+import onnx_ir as ir
+
+from hvexport.graph.layers import Layer
+from hvexport.graph.ops import BROADCASTING, UNARY
+from hvexport.graph.shapes import known_dims
+from hvexport.rewrites.layout.storage import Storage
+from hvexport.rewrites.layout.view import View
+
+_TO_TOKENS, _TO_MAP = [0, 2, 3, 1], [0, 3, 1, 2]
+_SPATIAL = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize")
+
+
+def on_map(storage: Storage, node: ir.Node) -> bool:
+    view, output = storage.view(node.inputs[0]), node.outputs[0]
+    if node not in storage.token_region or len(view.dims) != 4 or len(node.outputs) > 1:
+        return False
+    if view.is_dense:
+        source = storage.dense(view)
+    else:
+        source = storage.transpose(storage.dense(view.transpose(_TO_TOKENS)), _TO_MAP)
+    others = [value and storage.dense(storage.view(value)) for value in node.inputs[1:]]
+    result = storage.again(node, [source, *others], known_dims(output))
+    if _only_feeds_maps(output) or 1 in known_dims(output)[1:2]:
+        storage.views[output] = View.of(result)
+    else:
+        storage.views[output] = View.of(storage.transpose(result, _TO_TOKENS)).transpose(_TO_MAP)
+    return True
+
+
+def _only_feeds_maps(value: ir.Value) -> bool:
+    seen, pending = set(), list(value.consumers())
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node.op_type in UNARY | BROADCASTING:
+            pending += node.outputs[0].consumers()
+        elif node.op_type not in _SPATIAL or (
+            (layer := Layer.at(node)) and layer.is_matrix_product
+        ):
+            return False
+    return True
+
+
+RULES = dict.fromkeys(_SPATIAL, on_map)

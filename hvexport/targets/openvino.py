@@ -1,0 +1,71 @@
+"""OpenVINO, tuned on its CPU plug-in."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import openvino as ov
+
+from hvexport.graph.evaluate import file_bytes
+from hvexport.quantize.encodings import Encoding
+from hvexport.quantize.placement import Rules
+from hvexport.quantize.plan import Integers
+from hvexport.quantize.sites import Site
+from hvexport.rewrites.layout import LayoutStyle
+from hvexport.rewrites.simplify import tidy
+from hvexport.runtime.sessions.base import refusals
+from hvexport.runtime.sessions.openvino import HINT, core, precisions
+from hvexport.targets.base import Form, Target
+from hvexport.targets.forms import restructure
+from hvexport.targets.forms.averages import resample_by_matrices
+from hvexport.targets.forms.qdq import insert_qdq
+
+_HINTS = {"fp16": "f16", "bf16": "bf16"}
+
+
+def _saving(site: Site, encoding: Encoding) -> float:
+    equalises = encoding.strength > 0 or encoding.shifted
+    arithmetic = (0.008 if site.is_depthwise else 0.0026) * site.multiply_adds
+    return arithmetic + 0.03 * site.weights - (0.02 + 0.1 * equalises) * site.input_size
+
+
+class OpenVino(Target):
+    name = "openvino"
+    rules = Rules(_saving)
+    writable = ("fp32", "fp16", "bf16", "int8")
+
+    def native(self) -> tuple[str, ...]:
+        return tuple(precisions())
+
+    def knobs(self, precision: str) -> dict[str, tuple[Any, ...]]:
+        knobs: dict[str, tuple[Any, ...]] = {
+            "pointwise": ("attention", "matmul"),
+            "averages": ("matrix", "native"),
+        }
+        if precision == "int8":
+            halves = [name for name in _HINTS if name in self.native()]
+            knobs |= {"depthwise": (True, False), "floats": ("fp32", *halves)}
+        return knobs
+
+    def lower(self, model: ir.Model, form: Form, integers: Mapping[str, Integers]) -> None:
+        if form["averages"] == "matrix":
+            resample_by_matrices(model)
+        restructure(model, LayoutStyle(form["pointwise"], leading_one=True))
+        insert_qdq(model, integers, signed=False)
+        tidy(model)
+
+    def settings(self, precision: str, form: Form) -> dict[str, Any]:
+        return {HINT: _HINTS.get(form.get("floats", precision), "f32")}
+
+    def save(self, model: ir.Model, precision: str, stem: Path) -> list[Path]:
+        file = stem.with_suffix(".xml")
+        with refusals("OpenVINO cannot read the model"):
+            converted = core().read_model(file_bytes(model))
+        try:
+            ov.save_model(converted, file, compress_to_fp16=precision == "fp16")
+        except RuntimeError as error:  # how it reports a full disk
+            raise OSError(
+                0, "OpenVINO cannot write the file; is the disk full?", str(file)
+            ) from error
+        return [file, stem.with_suffix(".bin")]
