@@ -5,22 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from hvexport.runtime.availability import first_runnable, portable, runnable
 from hvexport.runtime.bundle import PORTABLE, Bundle, Sample
 from hvexport.runtime.dataset import Samples, SampleSource, open_samples
 from hvexport.runtime.errors import CheckFailed, InputError
+from hvexport.runtime.judging import compare
 from hvexport.runtime.manifest import Candidate, Manifest
 from hvexport.runtime.metrics import Accuracy, Comparison, score_output
 from hvexport.runtime.parity import stored_parity
-from hvexport.runtime.progress import log, track
-from hvexport.runtime.sessions import TARGETS, Array, Session, SessionError
+from hvexport.runtime.progress import log
+from hvexport.runtime.sessions import TARGETS, Session, SessionError
 from hvexport.runtime.table import Row, candidate_row, loss_note, rows_text
 from hvexport.runtime.tensors import InputSpec
-
-# Each runtime takes this many samples in a row: a switch costs time while threads wind down.
-_CHUNK = 32
 
 
 @dataclass
@@ -119,27 +115,8 @@ def _compare(
     labels, classes = None, _has_classes(manifest, stored)
     if classes and (scores := score_output(stored[1])):
         labels = samples.class_indices(stored[1][scores].shape[1], manifest.labels)
-    comparisons = {key: Comparison(classes) for key in sessions}
-    batch = manifest.batch
-    step = batch * max(_CHUNK // batch, 1)
-    for start in track(range(0, len(samples), step), f"verifying, {step} samples at a time"):
-        batches = list(samples[start : start + step].batches(batch))
-        expected = _outputs(reference, batches, batch)
-        for key, session in sessions.items():
-            truth = None if labels is None else labels[start : start + step]
-            comparisons[key].add(_outputs(session, batches, batch), expected, truth)
-    return comparisons
-
-
-def _outputs(
-    session: Session, batches: Sequence[tuple[dict[str, Array], int]], batch: int
-) -> dict[str, Array]:
-    """Joined along the first axis, without the rows that only filled up the last batch."""
-    parts: dict[str, list[Array]] = {name: [] for name in session.output_names}
-    for feeds, real in batches:
-        for name, value in session.run(feeds).items():
-            parts[name].append(value[:real] if value.shape[:1] == (batch,) else value.ravel())
-    return {name: np.concatenate(values) for name, values in parts.items()}
+    runs = {key: session.run for key, session in sessions.items()}
+    return compare(reference.run, runs, samples, manifest.batch, labels, classes)
 
 
 def _result(

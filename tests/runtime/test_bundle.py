@@ -169,6 +169,15 @@ def test_builds_at_once_take_turns(tmp_path):
     assert names(tmp_path) == ["bundle"]
 
 
+def test_the_calibration_table_is_kept_and_scratch_files_are_not(tmp_path):
+    def add_files(_, staging):
+        for name in ("calibration.json", "scratch/trial.onnx"):
+            staging.path(name).write_text("{}")
+
+    assert Bundle(write_bundle(tmp_path, edit=add_files)).path("calibration.json")
+    assert not (tmp_path / "scratch").exists()
+
+
 def test_a_selection_for_an_earlier_build_is_not_saved(folder):
     earlier = Bundle(folder)
     write_bundle(folder, gain=1.01)
