@@ -28,6 +28,7 @@ from hvexport.runtime.sessions import (
 
 FORMAT, FORMAT_VERSION = "hvexport-bundle", 1
 MANIFEST, PORTABLE, STORED, BENCH = "bundle.json", "model.onnx", "reference.npz", "bench.pyz"
+TABLE = "calibration.json"
 
 Sample = tuple[dict[str, Array], dict[str, Array]]
 """Inputs, and the source model's outputs for them."""

@@ -15,11 +15,9 @@ from hvexport.runtime import bundle as layout
 from hvexport.runtime.bundle import Bundle, Sample
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.manifest import Manifest
-from hvexport.runtime.parity import stored_parity
 from hvexport.runtime.progress import log
 from hvexport.runtime.pyz import pack_runtime
 from hvexport.runtime.records import read_versioned
-from hvexport.runtime.sessions import open_session
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -37,7 +35,7 @@ class Staging:
         return path
 
     def publish(self, manifest: Manifest, samples: Sequence[Sample]) -> Bundle:
-        """Put the bundle in place: `model.onnx`, the kept candidates' files, and no others."""
+        """Put the bundle in place: `model.onnx`, any calibration table, the kept files."""
         for candidate in manifest.candidates:
             if candidate.rejected is not None:
                 candidate.files = []
@@ -46,8 +44,9 @@ class Staging:
         self.path(layout.BENCH).write_bytes(pack_runtime())
         names = {layout.PORTABLE, layout.STORED, layout.BENCH}
         names.update(name for candidate in manifest.kept for name in candidate.files)
+        if (self.folder / layout.TABLE).exists():
+            names.add(layout.TABLE)
         self._keep_only(names)
-        self._measure_stored_errors(manifest, samples)
         manifest.hashes = {name: layout.file_hash(self.folder / name) for name in sorted(names)}
         manifest.build_id = uuid.uuid4().hex
         layout.write_manifest(manifest, self.folder)
@@ -58,14 +57,6 @@ class Staging:
         else:
             self.folder.rename(self.destination)
         return Bundle(self.destination)
-
-    def _measure_stored_errors(self, manifest: Manifest, samples: Sequence[Sample]) -> None:
-        """For the CPU candidates that lack one; a simulation has to supply TensorRT's."""
-        for item in manifest.kept:
-            if item.stored_error is None and item.precision != "fp32" and item.target != "tensorrt":
-                model = self.folder / item.files[0]
-                session = open_session(item.target, model, settings=item.settings)
-                item.stored_error = stored_parity(session, item, samples, manifest.budget).error
 
     def _keep_only(self, names: set[str]) -> None:
         for path in sorted(self.folder.rglob("*"), reverse=True):
