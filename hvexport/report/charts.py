@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hvexport.report.content import Timed
 
 _ERROR_FLOOR = 1e-7  # below FP32's own rounding, and a logarithm needs something above zero
-_MARKER = 17
+_LABEL_WIDTH, _LABEL_HEIGHT = 22, 12
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ def error_axis(errors: Iterable[float], start: float, end: float) -> Axis:
 
 @dataclass(frozen=True)
 class Marker:
-    """A point at (x, y), whose numbered disc sits at (x, disc_y) so as not to hide another."""
+    """A point at (x, y), with its number beside it at `label_y`, clear of the other numbers."""
 
     number: int
     item: Timed
     x: float
     y: float
-    disc_y: float
+    label_y: float
 
 
 def markers(timed: Sequence[Timed], x_axis: Axis, y_axis: Axis) -> list[Marker]:
@@ -58,8 +58,11 @@ def markers(timed: Sequence[Timed], x_axis: Axis, y_axis: Axis) -> list[Marker]:
         if item.error is None:
             continue
         x, y = x_axis(item.latency.p50_ms), y_axis(item.error)
-        disc_y = y
-        while any(math.hypot(x - other.x, disc_y - other.disc_y) < _MARKER for other in placed):
-            disc_y += math.copysign(2, middle - y)
-        placed.append(Marker(number, item, x, y, disc_y))
+        label_y = y
+        while any(
+            abs(x - other.x) < _LABEL_WIDTH and abs(label_y - other.label_y) < _LABEL_HEIGHT
+            for other in placed
+        ):
+            label_y += math.copysign(2, middle - y)
+        placed.append(Marker(number, item, x, y, label_y))
     return placed

@@ -50,8 +50,9 @@ class Section:
     def layered(self) -> list[Candidate]:
         """For each target, the candidate whose layers are shown: the selected one if it has any."""
         with_layers = [item for item in self.manifest.kept if item.layers]
-        ranked = sorted(with_layers, key=self.manifest.is_selected)
-        return list({item.target: item for item in ranked}.values())
+        shown = {item.target: item for item in with_layers}
+        shown |= {item.target: item for item in filter(self.manifest.is_selected, with_layers)}
+        return list(shown.values())
 
 
 def gather(sources: Sequence[str | os.PathLike[str]]) -> list[Section]:

@@ -98,8 +98,9 @@ class BenchResult:
         return "\n".join(lines)
 
     def save(self, bundle: Path, file: Path | None = None) -> Path:
-        """By default into the bundle's `results` folder, one file for each kind of device."""
-        name = re.sub(r"[^a-z0-9]+", "-", self.place.lower()).strip("-")[:120]
+        """By default into the bundle's `results` folder, named after the device and the targets."""
+        targets = sorted({item.target for item in self.measurements})
+        name = "-".join([*re.findall(r"[a-z0-9]+", self.place.lower()[:120]), *targets])
         file = file or bundle / FOLDER / f"{name}.json"
         file.parent.mkdir(parents=True, exist_ok=True)
         write_whole(file, dumps(self).encode())
