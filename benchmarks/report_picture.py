@@ -10,8 +10,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from PIL import Image
+
 import hvexport
 
+_WIDTH = 1240
+_TOOLBAR = 200  # a headless window keeps room for one, and leaves it blank at the foot
 _FLAGS = (
     "--headless --hide-scrollbars --disable-gpu --disable-quic --no-first-run --disable-sync "
     "--disable-background-networking --disable-component-update"
@@ -22,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("bundles", nargs="+")
     parser.add_argument("-o", "--output", type=Path, default=Path("docs/report.png"))
-    parser.add_argument("--size", default="1240,900", help="of the window: WIDTH,HEIGHT")
+    parser.add_argument("--height", type=int, default=920, help="in pixels")
     parser.add_argument("--browser", default="chromium")
     args = parser.parse_args()
     if shutil.which(args.browser) is None:
@@ -32,8 +36,13 @@ def main() -> None:
         command = [args.browser, *_FLAGS.split(), f"--user-data-dir={folder}/profile"]
         if hasattr(os, "geteuid") and os.geteuid() == 0:
             command.append("--no-sandbox")  # Chromium does not start as root otherwise
-        command += [f"--window-size={args.size}", f"--screenshot={args.output.resolve()}"]
+        command += [
+            f"--window-size={_WIDTH},{args.height + _TOOLBAR}",
+            f"--screenshot={folder}/a.png",
+        ]
         subprocess.run([*command, page.as_uri()], check=True, capture_output=True)
+        with Image.open(Path(folder, "a.png")) as picture:
+            picture.crop((0, 0, _WIDTH, args.height)).save(args.output, optimize=True)
     print(f"wrote {args.output}")
 
 

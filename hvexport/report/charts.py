@@ -54,10 +54,13 @@ class Marker:
 def markers(timed: Sequence[Timed], x_axis: Axis, y_axis: Axis) -> list[Marker]:
     placed: list[Marker] = []
     middle = (y_axis.start + y_axis.end) / 2
-    for number, item in enumerate(timed, 1):
-        if item.error is None:
-            continue
-        x, y = x_axis(item.latency.p50_ms), y_axis(item.error)
+    points = [
+        (y_axis(item.error), x_axis(item.latency.p50_ms), number, item)
+        for number, item in enumerate(timed, 1)
+        if item.error is not None
+    ]
+    # Numbers give way towards the middle, so the outermost points go first.
+    for y, x, number, item in sorted(points, key=lambda point: -abs(point[0] - middle)):
         label_y = y
         while any(
             abs(x - other.x) < _LABEL_WIDTH and abs(label_y - other.label_y) < _LABEL_HEIGHT
