@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: sweep test test-gpu test-slow demo
+.PHONY: regress regress-small sweep test test-gpu test-slow demo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -28,3 +28,10 @@ demo: $(READY)
 # A subset: make sweep ARGS="swin maxvit"
 sweep: $(READY)
 	$(BIN)/python benchmarks/sweep.py $(ARGS)
+
+# After a change that is meant: make regress ARGS=--update
+regress: $(READY)
+	$(BIN)/hvexport check models $(ARGS)
+
+regress-small: $(READY)
+	$(BIN)/hvexport check models/mixformer-b0.toml models/hat-net-tiny.toml $(ARGS)

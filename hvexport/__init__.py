@@ -18,10 +18,12 @@ _HOMES: dict[str, str] = {
     "create_model": "zoo.create",
     "export_onnx": "jobs.export",
     "build": "jobs.build",
+    "check": "jobs.check",
 }
 
 if TYPE_CHECKING:
     from hvexport.jobs.build import build
+    from hvexport.jobs.check import check
     from hvexport.jobs.export import export_onnx
     from hvexport.report.write import write_report
     from hvexport.runtime.doctor import doctor
@@ -37,6 +39,7 @@ __all__ = [
     "InputError",
     "bench",
     "build",
+    "check",
     "create_model",
     "doctor",
     "export_onnx",

@@ -23,6 +23,7 @@ COMMANDS: dict[str, str] = {
     "bench": "bundles:bench",
     "predict": "bundles:predict",
     "report": "bundles:report",
+    "check": "check:check",
     "doctor": "info:doctor",
 }
 

@@ -63,15 +63,16 @@ def build(
     ] = None,
     timing_cache: Annotated[str | None, _option("FILE", "TensorRT: a cache to reuse.")] = None,
     replay: Annotated[
-        Path | None, _option("BUNDLE", "Take this bundle's tuning choices instead of timing.")
+        Path | None, _option("BUNDLE|BASELINE", "Take its tuning choices instead of timing.")
     ] = None,
 ) -> Outcome:
-    """Build the fastest files within the accuracy budget, and write them as a bundle."""
+    """Build the fastest files within the accuracy budget, and write them as a bundle.
+
+    MODEL may also be a RECIPE.toml, which any options given here override.
+    """
     from hvexport.jobs import build as job
     from hvexport.jobs.build_options import engine_shapes
-    from hvexport.runtime.bundle import Bundle
-    from hvexport.runtime.metrics import Budget
-    from hvexport.runtime.tensorrt_build import EngineOptions
+    from hvexport.jobs.recipe import apply_recipe
 
     budget = _given(
         fp32_error=fp32_error,
@@ -96,13 +97,23 @@ def build(
         ranges=ranges,
         this_cpu_only=this_cpu_only,
         uint8_input=uint8_input,
-        budget=Budget(**budget) if budget else None,
-        engine=EngineOptions(**engine) if engine else None,
+        budget=budget or None,
+        engine=engine or None,
         timing_cache=timing_cache,
-        tuning=replay and {item.key: item.tuning for item in Bundle(replay).manifest.kept},
+        tuning=replay and _recorded_tuning(replay),
     )
-    result = job.build(model, output, **settings, **options)
+    source, destination, keywords = apply_recipe(model, output, settings | options)
+    result = job.build(source, destination, **keywords)
     return Outcome(result, str(result))
+
+
+def _recorded_tuning(path: Path) -> dict[str, dict[str, Any]]:
+    from hvexport.jobs.baseline import read_baseline
+    from hvexport.runtime.bundle import Bundle
+
+    if path.name.endswith(".baseline.json"):
+        return read_baseline(path).tuning
+    return {item.key: item.tuning for item in Bundle(path).manifest.kept}
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -1,0 +1,34 @@
+"""`hvexport check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hvexport.runtime.console import Outcome
+from hvexport.runtime.errors import InputError
+
+
+def check(
+    recipes: Annotated[
+        list[Path], typer.Argument(metavar="RECIPE.toml...", help="Recipes, or folders of them.")
+    ],
+    update: Annotated[
+        bool, typer.Option("--update", help="Tune anew, and write each recipe's baseline.")
+    ] = False,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    summary: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", envvar="GITHUB_STEP_SUMMARY", help="Append Markdown."),
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Take every Nth recipe, from the Ith on.")
+    ] = None,
+) -> Outcome:
+    """Build recipes, and fail where one has regressed from its baseline."""
+    from hvexport.jobs import check as job
+
+    report = job.check(recipes, update=update, shard=shard, junit=junit, summary=summary)
+    if report.recipes and all(result.bad_input for result in report.recipes):
+        raise InputError("\n".join(str(result.error) for result in report.recipes))
+    return Outcome(report, str(report), report.passed)

@@ -1,0 +1,109 @@
+"""How a build differs from its baseline, in everything but time."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from hvexport.jobs.baseline import Baseline, Figures, Graph, installed_versions
+from hvexport.jobs.recipe import Recipe, Tolerances
+from hvexport.report.checks import Difference
+from hvexport.runtime.metrics import Budget
+
+_LAYERS_SHOWN = 8
+_SHARE_ROUNDING = 0.002
+
+
+def differences(old: Baseline, new: Baseline, recipe: Recipe) -> Iterator[Difference]:
+    yield from _interface(old, new)
+    yield from _values(old, new, recipe)
+    yield from _growth("model.onnx", old.portable, new.portable, recipe.tolerances)
+    same_kernels = old.machine.instruction_sets == new.machine.instruction_sets
+    for key in old.candidates | new.candidates:
+        before, after = old.candidates.get(key), new.candidates.get(key)
+        if before is None or after is None:
+            # `auto` tries the 16-bit types on OpenVINO only where the CPU has them.
+            asked = key.partition("/")[2] in recipe.options.get("precision", ())
+            excused = key in ("openvino/bf16", "openvino/fp16") and not same_kernels and not asked
+            fault = "is not in the baseline" if before is None else "is no longer built"
+            because = ", as this CPU has other instructions" * excused
+            yield Difference("candidates", f"{key} {fault}{because}", fails=not excused)
+        elif after.rejected is not None:
+            yield Difference("parity", f"{key}: {after.rejected}", fails=before.rejected is None)
+        elif before.graph is None or after.graph is None:
+            yield Difference("parity", f"{key} now holds the budget", fails=False)
+        else:
+            yield from _growth(key, before.graph, after.graph, recipe.tolerances)
+            yield from _fallbacks(key, before, after)
+            # A CPU without a 16-bit type computes in FP32, and so with less error.
+            if before.checked == after.checked and (same_kernels or key.endswith("/int8")):
+                yield from _error(key, before, after, recipe)
+
+
+def changed_versions(old: Baseline) -> dict[str, tuple[str, str]]:
+    before, after = old.machine.versions, installed_versions()
+    pairs = {name: (before.get(name, "none"), after.get(name, "none")) for name in before | after}
+    return {name: pair for name, pair in sorted(pairs.items()) if pair[0] != pair[1]}
+
+
+def _interface(old: Baseline, new: Baseline) -> Iterator[Difference]:
+    sides = (("input", old.inputs, new.inputs), ("output", old.outputs, new.outputs))
+    for side, before, after in sides:
+        for name in before | after:
+            if (was := before.get(name, "absent")) != (now := after.get(name, "absent")):
+                yield Difference("interface", f"the {side} {name!r} was {was}, and is now {now}")
+        if before.keys() == after.keys() and list(before) != list(after):
+            orders = f"{', '.join(before)} -> {', '.join(after)}"
+            yield Difference("interface", f"the {side}s changed order: {orders}")
+    if old.preprocessing != new.preprocessing:
+        change = f"was {old.preprocessing}, and is now {new.preprocessing}"
+        yield Difference("interface", f"the preprocessing {change}")
+
+
+def _values(old: Baseline, new: Baseline, recipe: Recipe) -> Iterator[Difference]:
+    if old.inputs != new.inputs:
+        return
+    limit = recipe.tolerances.output_drift
+    limit = 2 * _budget(recipe).fp32_error if limit is None else limit
+    weights = "are the same" if old.weights_hash == new.weights_hash else "changed too"
+    for name, sketch in old.values.items():
+        if name not in new.values or old.outputs.get(name) != new.outputs[name]:
+            continue
+        if not (moved := sketch.distance(new.values[name])) <= limit:
+            text = f"{name} moved by {moved:.2g} of its stored size, over {limit:g}"
+            yield Difference("outputs", f"{text}; the weights {weights}")
+
+
+def _growth(key: str, old: Graph, new: Graph, tolerances: Tolerances) -> Iterator[Difference]:
+    for cause, unit, before, after, allowed in (
+        ("nodes", "nodes", old.nodes, new.nodes, tolerances.node_growth),
+        ("transposes", "transposes", old.transposes, new.transposes, tolerances.node_growth),
+        ("rank", "axes at most", old.rank, new.rank, 0),
+        ("size", "bytes", old.size_bytes, new.size_bytes, tolerances.size_growth),
+    ):
+        if abs(after - before) > before * allowed:
+            text = f"{key}: {before:,} -> {after:,} {unit} ({after - before:+,})"
+            yield Difference(cause, text, fails=after > before)
+
+
+def _fallbacks(key: str, old: Figures, new: Figures) -> Iterator[Difference]:
+    fallen = list(Counter(new.float_layers) - Counter(old.float_layers))
+    before, after = old.int8_share or 0, new.int8_share or 0
+    # The share also shows a layer that the quantizer no longer sees as one.
+    if fallen or after < before - _SHARE_ROUNDING:
+        names = ", ".join(fallen[:_LAYERS_SHOWN]) or "some layers"
+        more = f" and {len(fallen) - _LAYERS_SHOWN} more" * (len(fallen) > _LAYERS_SHOWN)
+        share = f"{before:.1%} -> {after:.1%} of multiply-adds in INT8"
+        yield Difference("int8", f"{key}: {names}{more} fell back to float; {share}")
+
+
+def _error(key: str, old: Figures, new: Figures, recipe: Recipe) -> Iterator[Difference]:
+    if old.error is None or new.error is None:
+        return
+    limit = max(old.error * (1 + recipe.tolerances.error_growth), _budget(recipe).fp32_error)
+    if new.error > limit:
+        change = f"{old.error:g} -> {new.error:g}, over {limit:.3g}"
+        yield Difference("outputs", f"{key} moved away from the source model: error {change}")
+
+
+def _budget(recipe: Recipe) -> Budget:
+    budget: Budget = recipe.options.get("budget", Budget())
+    return budget

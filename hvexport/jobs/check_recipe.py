@@ -1,0 +1,88 @@
+"""Checking one recipe in this process. `check` runs this module once for each recipe."""
+
+import os
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hvexport.jobs.baseline import Baseline, describe_bundle, read_baseline, write_baseline
+from hvexport.jobs.build import build
+from hvexport.jobs.check_differences import changed_versions, differences
+from hvexport.jobs.check_latency import Race, latency_differences, settled_speedups, speedups
+from hvexport.jobs.recipe import Recipe, read_recipe
+from hvexport.report.checks import Difference, RecipeResult
+from hvexport.runtime.bundle import Bundle
+from hvexport.runtime.console import Outcome, run_command
+from hvexport.runtime.errors import CheckFailed, InputError
+
+_NOT_CHECKED = {
+    "simulated": "was not run on a GPU: its accuracy is simulated, and its latency unchecked",
+    "unchecked": "has no photos to be judged on, so its accuracy is unchecked: give val",
+}
+
+
+def check_recipe(path: str | os.PathLike[str], update: bool = False) -> RecipeResult:
+    """Builds the recipe and compares it with its baseline, or with `update` writes that anew.
+
+    Raises `InputError` where the recipe, its baseline or its model cannot be used.
+    """
+    recipe, old = read_recipe(Path(path)), None
+    try:
+        old = read_baseline(recipe.baseline_path)
+    except InputError:
+        if not update:
+            raise
+    result = RecipeResult(str(path))
+    if old:
+        result.versions = changed_versions(old)
+    try:
+        new, race = _build(recipe, old.tuning if old and not update else {})
+
+        def race_again() -> Race:
+            return _build(recipe, new.tuning)[1]
+
+        result.speedups = {key: round(speedup.by_rounds, 2) for key, speedup in race.items()}
+        if old:
+            result.differences += differences(old, new, recipe)
+        if update:
+            result.speedups = settled_speedups(race, race_again)
+        elif old:
+            allowed = recipe.tolerances.latency_loss
+            result.differences += latency_differences(old, new, allowed, race, race_again)
+    except CheckFailed as error:
+        result.differences.append(Difference("parity", str(error)))
+        return result
+    for key, figures in new.candidates.items():
+        figures.speedup = result.speedups.get(key)
+        if figures.checked in _NOT_CHECKED:
+            text = f"{key} {_NOT_CHECKED[figures.checked]}"
+            result.differences.append(Difference("parity", text, fails=False))
+    if update:
+        write_baseline(new, recipe.baseline_path)
+        result.differences = [replace(item, fails=False) for item in result.differences]
+        result.wrote = str(recipe.baseline_path)
+    return result
+
+
+def _build(recipe: Recipe, tuning: dict[str, dict[str, Any]]) -> tuple[Baseline, Race]:
+    with tempfile.TemporaryDirectory(prefix="hvexport-") as folder:
+        built = build(recipe.model, Path(folder, "bundle"), **recipe.options, tuning=tuning)
+        return describe_bundle(Bundle(built)), speedups(built.manifest)
+
+
+def _main(path: str, *flags: str) -> int:
+    """An error goes into the result, so that `check` reports it once, among the others."""
+
+    def command() -> Outcome:
+        try:
+            return Outcome(check_recipe(path, "--update" in flags), "")
+        except InputError as error:
+            return Outcome(RecipeResult(path, error=str(error), bad_input=True), "")
+
+    return run_command(command, as_json=True, quiet="--quiet" in flags)
+
+
+if __name__ == "__main__":
+    sys.exit(_main(*sys.argv[1:]))

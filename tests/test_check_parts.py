@@ -1,0 +1,72 @@
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hvexport
+from hvexport import InputError
+from hvexport.jobs.baseline import Sketch
+from hvexport.jobs.check_latency import Speedup, settled_speedups, speedups
+from hvexport.report.checks import CheckReport, Difference, RecipeResult
+from hvexport.report.junit import write_junit
+from hvexport.runtime.manifest import Candidate
+from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.timing import summarize
+
+
+@given(st.integers(1, 5000), st.integers(0, 99), st.booleans())
+def test_a_sketch_measures_a_change_to_within_a_factor_of_two(size, seed, one_value):
+    random = np.random.default_rng(seed)
+    before = random.standard_normal(size) + 3
+    after = before + 0.01 * (np.arange(size) == seed % size if one_value else random.random(size))
+    distance = Sketch.of(before).distance(Sketch.of(after))
+    assert 0.5 < distance / relative_error(after, before) < 2
+
+
+def test_a_burst_of_noise_is_no_loss_of_speed():
+    def measured(rounds):
+        plain = Candidate("plain", "openvino", "fp32", latency=summarize([[10.0] * 5] * 6))
+        own = Candidate("fp32", "openvino", "fp32", latency=summarize([[ms] * 5 for ms in rounds]))
+        return speedups(SimpleNamespace(candidates=[plain, own], kept=[own]))["openvino/fp32"]
+
+    assert not measured([5, 20, 20, 20, 20, 5]).is_below(1.6)
+    assert measured([7, 20, 7, 7, 7, 7]).is_below(1.6)
+
+
+def test_a_baseline_records_the_quieter_race():
+    quiet, noisy = {"a": Speedup(1.5, 1.52, 5)}, {"a": Speedup(3.0, 2.0, 5)}
+    assert settled_speedups(noisy, lambda: quiet) == settled_speedups(quiet, None) == {"a": 1.5}
+
+
+@given(st.integers(1, 9), st.integers(1, 5))
+def test_shards_take_each_recipe_once_in_any_order(monkeypatch, count, shards):
+    monkeypatch.setattr("hvexport.jobs.check._check_apart", lambda path, _: RecipeResult(str(path)))
+    names = [f"{number}.toml" for number in range(count)]
+    reports = [
+        hvexport.check(names[:: (-1) ** i] + names[:1], shard=f"{i + 1}/{shards}")
+        for i in range(shards)
+    ]
+    assert sorted(result.recipe for report in reports for result in report.recipes) == names
+    assert all(report.passed for report in reports)
+
+
+@pytest.mark.parametrize("shard", ["0/2", "3/2", "1", "a/b", "1/0"])
+def test_a_shard_that_does_not_exist_is_refused(shard):
+    with pytest.raises(InputError, match="I/N"):
+        hvexport.check("net.toml", shard=shard)
+
+
+def test_users_text_stays_text(tmp_path):
+    text = "<img src=x> | [a](b) ]]> \x1b[2J\x00\udcff\n::error::boom"
+    report = CheckReport([RecipeResult(text, [Difference("nodes", text)])])
+    write_junit(report, tmp_path / "junit.xml")
+    case = ElementTree.parse(tmp_path / "junit.xml").find("testsuite/testcase")
+    assert case.get("name").startswith("<img src=x> | [a](b) ]]>")
+    assert case.find("failure").get("message").startswith("nodes: <img")
+    markdown = report.markdown()
+    assert not any(part in markdown for part in ("<img", "[a](", "\x1b", "\n::"))
+    assert "&gt; \\| " in markdown
+    assert not any(line.strip().startswith("::") for line in str(report).splitlines())
