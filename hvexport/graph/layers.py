@@ -211,7 +211,7 @@ def name_layers(graph: ir.Graph) -> None:
 
 def _parameter(value: ir.Value) -> str | None:
     """The largest stored tensor behind `value`, if nothing but stored tensors is."""
-    stored, seen, pending = [], set(), [value]
+    stored, seen, pending = [], set[ir.Node](), [value]
     while pending:
         value = pending.pop()
         if value.is_initializer():

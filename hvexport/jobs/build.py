@@ -1,6 +1,7 @@
 """`build`: from a model to a bundle of the fastest files that hold the accuracy budget."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -23,10 +24,9 @@ from hvexport.jobs.portable import make_portable
 from hvexport.jobs.tuning import Tuner
 from hvexport.jobs.variants import GRAPH, Workshop
 from hvexport.quantize.table import table_text
-
-TABLE = "calibration.json"  # TEMP
+from hvexport.runtime.bundle import TABLE
 from hvexport.runtime.errors import CheckFailed, InputError
-from hvexport.runtime.manifest import Candidate, Manifest, Selection
+from hvexport.runtime.manifest import BASELINE, Candidate, Manifest, Selection
 from hvexport.runtime.metrics import PRECISIONS
 from hvexport.runtime.progress import log
 from hvexport.runtime.staging import Staging, stage_bundle
@@ -132,6 +132,8 @@ def _build(workshop: Workshop, wanted: dict[Target, list[str]], staging: Staging
         calibration.retreats = {variant.target.name: variant.retreat for variant in quantized}
         text = table_text(calibration, source.name, source.weights_hash, scaling(source))
         staging.path(TABLE).write_text(text, encoding="utf-8")
+    elif workshop.evidence.table is not None:  # it may be the one in the bundle being replaced
+        shutil.copyfile(str(options.calibration), staging.path(TABLE))
     return staging.publish(manifest, judge.stored).manifest
 
 
@@ -142,9 +144,7 @@ def _time(workshop: Workshop, judge: Judge, entries: list[Entry], manifest: Mani
             plain := workshop.variant(target, "fp32", {GRAPH: "plain"})
         ):
             entry = judge.enter("plain", plain)
-            entry.candidate.rejected = (
-                entry.candidate.rejected or "the plain export, for comparison"
-            )
+            entry.candidate.rejected = entry.candidate.rejected or BASELINE
             place = next(i for i, e in enumerate(entries) if e.variant.target is target)
             entries.insert(place, entry)
             manifest.candidates.insert(place, entry.candidate)

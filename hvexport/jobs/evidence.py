@@ -32,6 +32,12 @@ class Evidence:
     table: Table | None = None
     notes: list[str] = field(default_factory=list)
 
+    def class_names(self, classes: int) -> list[str] | None:
+        """The labels' own names, if every class has one."""
+        indices = [] if self.labels is None else self.labels.tolist()
+        names = dict(zip(indices, (item.label or "" for item in self.judging.items), strict=False))
+        return [names[index] for index in range(classes)] if 0 < len(names) == classes else None
+
     def batches(self, most: int | None = None) -> Iterator[Feeds]:
         """Of the learning set, or of its first `most` samples."""
         return (feeds for feeds, _ in self.learning[:most].batches(self.batch))
@@ -45,7 +51,8 @@ def scaling(source: Source) -> list[float]:
 def gather_evidence(source: Source, options: BuildOptions) -> Evidence:
     given, table, notes = options.calibration, None, []
     if isinstance(given, str | os.PathLike) and Path(given).suffix.lower() == ".json":
-        given, table = None, read_table(Path(given), source.weights_hash, scaling(source))
+        table = read_table(Path(given), source.weights_hash, scaling(source))
+        given = None
     learning, judging = (
         None if own is None else open_samples(own, source.inputs, source.preprocessing)
         for own in (given, options.val)

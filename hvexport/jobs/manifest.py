@@ -69,7 +69,7 @@ def describe_build(workshop: Workshop, model: ir.Model, entries: list[Entry]) ->
         this_machine(),
         options.threads,
         source.preprocessing,
-        None if source.labels is None else list(source.labels),
+        list(source.labels or ()) or workshop.evidence.class_names(source.classes or 0),
         options.budget,
         RewriteReport(
             [RewriteRecord(step.name, step.effect, step.changes) for step in report.rewrites],

@@ -11,7 +11,7 @@ import numpy as np
 from hvexport.graph.edit import Array
 from hvexport.graph.evaluate import serialize
 from hvexport.jobs.variants import GRAPH, Variant, Workshop
-from hvexport.quantize.placement import PRICE_OF_BUDGET
+from hvexport.quantize.placement import price_of_error
 from hvexport.quantize.simulation import simulate
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.metrics import Comparison, score_output
@@ -94,7 +94,7 @@ class Tuner:
                 log.info("%s does not run: %s", dict(variant.form), error)
                 continue
             if variant.precision != "fp32":
-                sessions[index], costs[index] = session, 1 + PRICE_OF_BUDGET * strain**2
+                sessions[index], costs[index] = session, 1 + price_of_error(min(strain, 1e3))
             elif strain <= 1:
                 sessions[index], costs[index] = session, 1.0
         feeds = self._examples[0][0]

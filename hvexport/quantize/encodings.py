@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvexport.graph.edit import Array
+from hvexport.graph.edit import Array, sole_consumer
+from hvexport.graph.ops import silu_of
 from hvexport.quantize.ranges import Method, Range, choose_range
 from hvexport.quantize.sites import Site
 from hvexport.quantize.statistics import Histogram, Statistics
@@ -25,7 +26,7 @@ _NARROWEST = 2.0**-10
 # Error-compensating rounding removes about this share of the weights' rounding noise.
 _WEIGHT_NOISE_LEFT = 0.5
 # Below these inputs an activation gives as good as nothing, so its input needs no levels there.
-_DEAD_BELOW = {"Relu": 0.0, "HardSwish": -3.0, "Gelu": -4.0, "Sigmoid": -9.0}
+_DEAD_BELOW = {"Relu": 0.0, "HardSwish": -3.0, "Gelu": -4.0, "SiLU": -9.0}
 
 
 @dataclass(frozen=True)
@@ -136,15 +137,9 @@ def _widths(low: Tensor, high: Tensor) -> Tensor:
 
 def _output(site: Site, histogram: Histogram, method: Method) -> OutputBounds:
     output = site.layers[0].output
-    after = {node.op_type for node in output.consumers()}
-    is_silu = after == {"Sigmoid", "Mul"} and all(
-        reader in output.consumers()
-        for node in output.consumers()
-        if node.op_type == "Sigmoid"
-        for reader in node.outputs[0].consumers()
-    )
-    only = "Sigmoid" if is_silu else after.pop() if len(after) == 1 else ""
-    floor = -torch.inf if output.is_graph_output() else _DEAD_BELOW.get(only, -torch.inf)
+    after = sole_consumer(output)
+    activation = "SiLU" if silu_of(output) else after.op_type if after else ""
+    floor = _DEAD_BELOW.get(activation, -torch.inf)
     counts = histogram.counts.sum(0)
     whole = Range(max(float(histogram.low.min()), floor), float(histogram.high.max()))
     weights = counts * len(counts) / counts.sum()

@@ -10,8 +10,18 @@ from hvexport.quantize.sites import Site, total_multiply_adds
 MIN_SHARE = 0.85
 """Only the budget, never a mere preference for accuracy, takes more multiply-adds out of INT8."""
 
-PRICE_OF_BUDGET = 1.0
-"""The share of INT8's time saving that removing a whole budget's squared error is worth."""
+_AIM = 0.25
+_PRICE_BELOW_AIM, _PRICE_ABOVE_AIM = 0.5, 5.0
+
+
+def price_of_error(strain: float) -> float:
+    """The share of the latency that it is worth to be rid of an error of `strain` budgets.
+
+    Up to a quarter of the budget, accuracy is bought only when it is nearly free. Beyond that,
+    answers start to change, and it is worth ten times as much.
+    """
+    above = max(strain**2 - _AIM**2, 0)
+    return _PRICE_BELOW_AIM * (strain**2 - above) + _PRICE_ABOVE_AIM * above
 
 
 @dataclass(frozen=True)
@@ -78,9 +88,16 @@ def placements(
         return min(steps, key=lambda step: step[0], default=None)
 
     at_stake = sum(abs(option.saving) for option in chosen.values())
-    fair_price = PRICE_OF_BUDGET * at_stake / max(max_error, 1e-6) ** 2
-    while (step := best_step(MIN_SHARE)) and step[0] <= fair_price:
-        chosen[step[1]] = step[2]
+    while step := best_step(MIN_SHARE):
+        _, key, option = step
+        now = sum(own.error for own in chosen.values())
+        before, after = (
+            price_of_error(max(squared, 0) ** 0.5 / max(max_error, 1e-6))
+            for squared in (now, now - chosen[key].error + option.error)
+        )
+        if chosen[key].saving - option.saving > at_stake * (before - after):
+            break
+        chosen[key] = option
     while (current := placement()).encodings:
         yield current
         goal = current.error**2 / 2

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 Method = Literal["error", "minmax", "percentile", "entropy"]
 
-import os
 
-CLIPPING_WEIGHT = float(os.environ.get("CW", 8.0))
-"""Clipping hurts more than its square says: it always errs the same way, on the strongest signals."""
+CLIPPING_WEIGHT = 8.0
+"""Clipping hurts more than its square says: it always errs one way, on the strongest signals."""
 
 _PERCENTILE = 0.9999
 _GRID = 1024
@@ -24,13 +24,10 @@ class Range:
     high: float
 
     @property
-    def step(self) -> float:
-        return max(self.high - self.low, 1e-20) / 255
-
-    @property
-    def zero_point(self) -> int:
-        """For unsigned levels."""
-        return round(-self.low / self.step)
+    def levels(self) -> tuple[np.float32, np.uint8]:
+        """The step and the zero point of unsigned levels."""
+        step = max(self.high - self.low, 1e-20) / 255
+        return np.float32(step), np.uint8(round(-self.low / step))
 
 
 def choose_range(

@@ -45,7 +45,7 @@ def _local_errors(model: ir.Model, plan: Mapping[str, RoundedSite]) -> list[ir.V
     differences = []
     for site in find_sites(model.graph):
         emit, rounded = Emitter(model.graph[-1]), plan[site.key]
-        levels = np.float32(rounded.range.step), np.uint8(rounded.range.zero_point)
+        levels = rounded.range.levels
         whole = emit("QuantizeLinear", equalised(emit, site, rounded)[0], *levels)
         source = emit("DequantizeLinear", whole, *levels)
         for layer in site.layers:

@@ -8,6 +8,7 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.edit import operands, producer
 from hvexport.graph.layers import Layer, layers
 from hvexport.graph.moves import pattern_for
 from hvexport.graph.shapes import dims, one_sample
@@ -62,6 +63,13 @@ class Site:
     @cached_property
     def input_size(self) -> int:
         return prod(one_sample(dims(self.input) or (self.channels,)))
+
+    @cached_property
+    def reads_norm(self) -> bool:
+        value = self.input
+        while move := producer(value, "Reshape", "Transpose", "Gather"):
+            value = operands(move)[0]
+        return producer(value, "LayerNormalization") is not None
 
     @cached_property
     def absorbs_scale(self) -> bool:

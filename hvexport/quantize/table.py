@@ -110,7 +110,7 @@ def _entry(calibration: Calibration, key: str) -> _Entry:
         base64.b64encode(steps.tobytes()).decode(),
         unsigned,
         signed,
-        output and (_packed(output.low), _packed(output.high), _short(output.noise)),
+        (_packed(output.low), _packed(output.high), _short(output.noise)) if output else None,
     )
 
 

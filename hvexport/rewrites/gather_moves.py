@@ -9,7 +9,8 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, Emitter, operands, replace
+from hvexport.graph.edit import Array, Emitter, attribute, operands, replace, sole_consumer
+from hvexport.graph.layers import is_activation_product
 from hvexport.graph.moves import is_move, moved, unshaped
 from hvexport.graph.shapes import BATCH, known_dims, reshape, shaped
 
@@ -27,10 +28,23 @@ def gather_moves(model: ir.Model, transposes: bool = False) -> int:
             region = sorted(_region(last, joins), key=order.__getitem__)
             copies = [node.op_type for node in region if node.op_type != "Reshape"]
             only_transposes = set(copies) == {"Transpose"}
+            if _is_fusable(last):
+                break
             if (transposes if only_transposes else len(copies) > 1) and _fuse(region):
                 fused += 1
                 break
     return fused
+
+
+def _is_fusable(node: ir.Node) -> bool:
+    """Targets make a Transpose of rank 4 part of the product or convolution next to it."""
+    neighbours = [*node.outputs[0].consumers(), operands(node)[0].producer()]
+    if node.op_type != "Transpose" or len(known_dims(node.outputs[0])) != 4:
+        return False
+    feeds_product = any(map(is_activation_product, node.outputs[0].consumers()))
+    swapped_next = sole_consumer(node.outputs[0], "Transpose") is not None
+    on_map = any(n and n.op_type in ("Conv", "MaxPool", "AveragePool") for n in neighbours)
+    return on_map or (attribute(node, "perm")[0] != 0 and (feeds_product or swapped_next))
 
 
 def _data(node: ir.Node) -> list[ir.Value]:

@@ -11,6 +11,7 @@ from hvexport.rewrites.commute import commute_layers
 from hvexport.rewrites.exact import EXACT
 from hvexport.rewrites.gather_moves import gather_moves
 from hvexport.rewrites.hoist_rows import hoist_rows
+from hvexport.rewrites.join_transposes import join_transposes
 from hvexport.rewrites.late_gates import delay_gates
 from hvexport.rewrites.layout import choose_layout
 from hvexport.rewrites.merge_linears import merge_linears
@@ -48,6 +49,7 @@ _SPEED = [
     Rewrite("hoist", "moves of rows brought forward", hoist_rows),
     Rewrite("share", "equal nodes shared", tidy),
     Rewrite("gathers", "chains of copies made one Gather", gather_moves),
+    Rewrite("transposes", "pairs of transposes joined", join_transposes),
 ]
 
 

@@ -52,7 +52,7 @@ def _einsum(node: ir.Node) -> bool:
     values = operands(node)
     if not arrow or len(values) != 2 or any(dims(value) is None for value in values):
         return False
-    (left, right), sizes = terms.split(","), {}
+    (left, right), sizes = terms.split(","), dict[str, int]()
     spare = "".join(letter for letter in "ZYXWVUTSRQPONM" if letter not in terms)
     extra = len(known_dims(node.outputs[0])) - len(result.replace("...", ""))
     left, right, result = (term.replace("...", spare[:extra]) for term in (left, right, result))

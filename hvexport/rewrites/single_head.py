@@ -44,7 +44,7 @@ def _projection(value: ir.Value, axis: int) -> Projection | None:
 
 
 def _widens(layer: Layer) -> bool:
-    return layer.weight.shape[0] >= layer.weight.shape[1] > 1
+    return bool(layer.weight.shape[0] >= layer.weight.shape[1] > 1)
 
 
 def _keys(product: ir.Node) -> bool:

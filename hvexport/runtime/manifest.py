@@ -10,6 +10,9 @@ from hvexport.runtime.timing import Latency
 
 Checked = Literal["run", "simulated", "unchecked"]
 
+BASELINE = "baseline"
+"""Why a bundle does not keep the plain export: it is timed only to compare with."""
+
 
 @dataclass
 class SourceRecord:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvexport.runtime.manifest import Candidate, Manifest
+from hvexport.runtime.manifest import BASELINE, Candidate, Manifest
 from hvexport.runtime.text import aligned
 from hvexport.runtime.timing import Latency
 
@@ -59,6 +59,8 @@ class Row:
 def verdict(candidate: Candidate) -> str:
     """Reads "pass" only when the real runtime ran the candidate within the budget."""
     accuracy = candidate.accuracy
+    if candidate.rejected == BASELINE:
+        return BASELINE
     if candidate.rejected is not None:
         return f"rejected: {candidate.rejected}"
     if accuracy and not accuracy.passed:

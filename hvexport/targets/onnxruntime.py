@@ -14,8 +14,15 @@ from hvexport.rewrites.simplify import tidy
 from hvexport.targets.base import Form, Target
 from hvexport.targets.forms import restructure
 from hvexport.targets.forms.averages import mean_by_matrix, resample_by_matrices
+from hvexport.targets.forms.fused_kernels import (
+    approximate_gelus,
+    fuse_product_transposes,
+    fuse_silus,
+    fuse_small_biases,
+)
 from hvexport.targets.forms.integer_kernels import insert_integer_kernels
-from hvexport.targets.forms.norms import whole_map_norms_by_instance
+from hvexport.targets.forms.maxima import max_pool_by_reduction
+from hvexport.targets.forms.norms import norms_by_instance
 
 # Each of these fusions is slower on a CPU than the operators that it replaces.
 _SLOW_FUSIONS = ["BiasGeluFusion", "MatMulAddFusion", "SkipLayerNormFusion"]
@@ -24,6 +31,7 @@ _SLOW_FUSIONS = ["BiasGeluFusion", "MatMulAddFusion", "SkipLayerNormFusion"]
 def _saving(site: Site, encoding: Encoding) -> float:
     scales, shifts = encoding.strength > 0, encoding.shifted
     passes = (scales and not site.absorbs_scale) + (shifts and not site.absorbs_shift)
+    passes = passes or (site.reads_norm and (scales or shifts))  # it loses the leaner kernel
     arithmetic = (0.016 if site.is_depthwise else 0.0026) * site.multiply_adds
     return arithmetic + 0.03 * site.weights - (0.06 + 0.12 * passes) * site.input_size
 
@@ -38,24 +46,33 @@ class OnnxRuntime(Target):
         return ("fp32", "int8")
 
     def knobs(self, precision: str) -> dict[str, tuple[Any, ...]]:
-        if precision == "fp16":
-            return {"pointwise": ("attention",), "moves": ("transpose",)}
-        moves = {"moves": ("transpose", "gather")}
+        knobs: dict[str, tuple[Any, ...]] = {
+            "pointwise": ("matmul",) if precision == "int8" else ("attention", "matmul"),
+            "heads": ("in place", "moved"),
+            "norms": ("instance", "layer"),
+            "moves": ("transpose", "gather"),
+        }
         if precision == "int8":
-            return {"pointwise": ("matmul",), **moves, "depthwise": (True, False)}
-        return {"pointwise": ("attention", "matmul"), **moves}
+            knobs |= {"depthwise": (True, False), "gelu": ("erf", "sigmoid")}
+        return {} if precision == "fp16" else knobs
 
     def lower(self, model: ir.Model, form: Form, integers: Mapping[str, Integers]) -> None:
-        style = LayoutStyle(form["pointwise"], swap_apart=True)
+        if not form:  # FP16 is for other providers, which want the standard operators
+            return
+        style = LayoutStyle(form["pointwise"], rows_outermost=form["heads"] == "in place")
         resample_by_matrices(model)
+        max_pool_by_reduction(model)
         if integers:
             # The second layout then moves 8-bit data, and cancels the convolutions' transposes.
             restructure(model, style)
             insert_integer_kernels(model, integers)
         restructure(model, style, gather_transposes=form["moves"] == "gather")
         mean_by_matrix(model)
-        whole_map_norms_by_instance(model)
-        tidy(model)
+        norms_by_instance(model, rows_too=form["norms"] == "instance")
+        if form.get("gelu") == "sigmoid":
+            approximate_gelus(model)
+        for step in (fuse_silus, fuse_small_biases, fuse_product_transposes, tidy):
+            step(model)
 
     def settings(self, precision: str, form: Form) -> dict[str, Any]:
-        return {"disabled_optimizers": _SLOW_FUSIONS}
+        return {"disabled_optimizers": _SLOW_FUSIONS, "session.disable_quant_qdq": "1"}

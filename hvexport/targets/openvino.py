@@ -18,7 +18,9 @@ from hvexport.runtime.sessions.base import refusals
 from hvexport.runtime.sessions.openvino import HINT, core, precisions
 from hvexport.targets.base import Form, Target
 from hvexport.targets.forms import restructure
-from hvexport.targets.forms.averages import resample_by_matrices
+from hvexport.targets.forms.averages import mean_by_matrix, resample_by_matrices
+from hvexport.targets.forms.epilogues import finish_before_transposing, quantize_early
+from hvexport.targets.forms.maxima import max_pool_by_reduction
 from hvexport.targets.forms.qdq import insert_qdq
 
 _HINTS = {"fp16": "f16", "bf16": "bf16"}
@@ -40,7 +42,7 @@ class OpenVino(Target):
 
     def knobs(self, precision: str) -> dict[str, tuple[Any, ...]]:
         knobs: dict[str, tuple[Any, ...]] = {
-            "pointwise": ("attention", "matmul"),
+            "pointwise": ("matmul", "attention", "conv"),
             "averages": ("matrix", "native"),
         }
         if precision == "int8":
@@ -51,9 +53,13 @@ class OpenVino(Target):
     def lower(self, model: ir.Model, form: Form, integers: Mapping[str, Integers]) -> None:
         if form["averages"] == "matrix":
             resample_by_matrices(model)
+            max_pool_by_reduction(model)
         restructure(model, LayoutStyle(form["pointwise"], leading_one=True))
+        mean_by_matrix(model)
+        finish_before_transposing(model)
         insert_qdq(model, integers, signed=False)
         tidy(model)
+        quantize_early(model)
 
     def settings(self, precision: str, form: Form) -> dict[str, Any]:
         return {HINT: _HINTS.get(form.get("floats", precision), "f32")}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.edit import Array, attribute, constant, operand
@@ -52,6 +53,7 @@ class Change:
                 fill = constant(operand(node, 2))
                 zeros = operand(node, 2) is None or (fill is not None and not fill.any())
                 copies = attribute(node, "mode", "constant") != "constant"
-                padded = listed.reshape(2, -1).any(axis=0).nonzero()[0]
-                return self.is_even_along(padded) and (copies or (self.scales and zeros))
+                padded = np.flatnonzero(listed.reshape(2, -1).any(axis=0))
+                harmless = copies or not padded.size or (self.scales and zeros)
+                return self.is_even_along(padded) and harmless
         return False

@@ -40,7 +40,7 @@ def _through(node: ir.Node, index: int, change: Change) -> Edits | None:
         return _layer(layer, change)
     if node.op_type == "Concat":
         parts = [
-            spread(change.pattern if i == index else np.float32([change.neutral]), value)
+            spread(change.pattern if i == index else np.full(1, change.neutral, np.float32), value)
             for i, value in enumerate(operands(node))
         ]
         change = change.by(compact(np.concatenate(parts, attribute(node, "axis"))))

@@ -38,8 +38,8 @@ def choose_layout(model: ir.Model, style: LayoutStyle | None = None) -> int:
         else:
             _keep(storage, node)
     for output in list(graph.outputs):
-        if output in storage.views and (node := output.producer()) is not None:
-            storage.emit = Emitter(node)
+        if output in storage.views and (last := output.producer()) is not None:
+            storage.emit = Emitter(last)
             if (result := storage.dense(storage.views[output])) is not output:
                 replace(output, result)
     graph.sort()

@@ -5,11 +5,12 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import attribute, constant, operands
+from hvexport.graph.edit import attribute, constant, operands, producer
+from hvexport.graph.layers import averages_rows
 from hvexport.graph.ops import BROADCASTING, UNARY
 from hvexport.graph.shapes import BATCH, known_dims, shaped
 from hvexport.rewrites.layout.storage import Storage, runs
-from hvexport.rewrites.layout.view import View
+from hvexport.rewrites.layout.view import View, home_order
 
 
 def _elementwise(storage: Storage, node: ir.Node) -> bool:
@@ -20,8 +21,12 @@ def _elementwise(storage: Storage, node: ir.Node) -> bool:
     views = [_padded(storage, value, len(sizes)) for value in values]
     full = [view for view in views if view.dims == sizes and constant(view.base) is None]
     layout = (storage.leader(full) if full else View.of(output)).layout
+    if len(full) == 1 and (product := producer(full[0].base, "MatMul")) and averages_rows(product):
+        layout = home_order(layout)  # attention fuses with the transpose that follows it
     # The newest operand's shape keeps a layer and the addition after it together, for fusion.
     like = known_dims(max(full, key=storage.age).base) if full else sizes
+    if full and all(view.layout != layout for view in full):
+        like = ()
     kinds = [tuple(view.dims[digit.axis] > 1 for view in views) for digit in layout]
     shape = runs(layout, kinds, like if len(like) <= storage.style.max_rank else ())
     if len(shape) > storage.style.max_rank:

@@ -4,8 +4,11 @@ Those are always the plain rank-4 pair, right next to the operator: targets comp
 channels-last or blocked layout, and drop the pair only when they see it in that form.
 """
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
+from hvexport.graph.edit import attribute
 from hvexport.graph.layers import Layer
 from hvexport.graph.ops import BROADCASTING, UNARY
 from hvexport.graph.shapes import known_dims
@@ -29,7 +32,9 @@ def on_map(storage: Storage, node: ir.Node) -> bool:
     if _only_feeds_maps(output) or 1 in known_dims(output)[1:2]:
         storage.views[output] = View.of(result)
     else:
-        storage.views[output] = View.of(storage.transpose(result, _TO_TOKENS)).transpose(_TO_MAP)
+        tokens = View.of(storage.transpose(result, _TO_TOKENS))
+        rows = storage.reshape(tokens.base, storage.matrix(tokens.along(0, 1, 2), tokens.dims[3]))
+        storage.views[output] = replace(tokens, base=rows).transpose(_TO_MAP)
     return True
 
 
@@ -40,7 +45,8 @@ def _only_feeds_maps(value: ir.Value) -> bool:
         if node in seen:
             continue
         seen.add(node)
-        if node.op_type in UNARY | BROADCASTING:
+        whole_map = node.op_type == "LayerNormalization" and attribute(node, "axis") in (1, -3)
+        if node.op_type in UNARY | BROADCASTING or whole_map:
             pending += node.outputs[0].consumers()
         elif node.op_type not in _SPATIAL or (
             (layer := Layer.at(node)) and layer.is_matrix_product

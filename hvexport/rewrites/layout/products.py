@@ -141,13 +141,25 @@ def _as_channel(others: Layout, columns: Layout) -> Layout:
 def _operand(
     storage: Storage, view: View, batch: Layout, lead: list[int], down: Layout, across: Layout
 ) -> ir.Value:
-    sizes = [*lead, size_of(down), size_of(across)]
-    stored_swapped = bool(down and across) and view.layout[-1].axis == down[0].axis
-    if not (storage.style.swap_apart and stored_swapped) or constant(view.base) is not None:
-        return storage.arrange(view, batch + down + across, sizes)
-    source = storage.arrange(view, batch + across + down, [*lead, sizes[-1], sizes[-2]])
-    swap = [*range(len(lead)), len(lead) + 1, len(lead)]
-    return shaped(storage.emit("Transpose", source, perm=swap), sizes, source)
+    """Keys are moved as queries are, and then swapped by a Transpose that targets can fuse."""
+    swapped = bool(down and across) and view.layout[-1].axis == down[0].axis
+    if swapped and constant(view.base) is None:
+        source = _operand(storage, view, batch, lead, across, down)
+        return storage.transpose(source, [*range(len(lead)), len(lead) + 1, len(lead)])
+    rows, width = size_of(down), size_of(across)
+    order = [digit.axis for digit in view.layout]
+    heads_inside = bool(batch and down) and order[-len(across) - 1 :][:1] == [batch[-1].axis]
+    if len(lead) == 2 and heads_inside:
+        if storage.style.rows_outermost:
+            source = storage.arrange(view, down + batch + across, [rows, *lead, width])
+            return storage.transpose(source, [1, 2, 0, 3])
+        # Windows first and heads second, in just the Transpose that targets fuse with attention.
+        for cut in range(len(batch)):
+            if size_of(batch[cut:]) == lead[1]:
+                layout = batch[:cut] + down + batch[cut:] + across
+                source = storage.arrange(view, layout, [lead[0], rows, lead[1], width])
+                return storage.transpose(source, [0, 2, 1, 3])
+    return storage.arrange(view, batch + down + across, [*lead, rows, width])
 
 
 RULES = {"MatMul": _matmul, "Conv": _conv}

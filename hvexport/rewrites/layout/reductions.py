@@ -1,5 +1,7 @@
 """Norms, softmax and reductions do not care in which order they meet their elements."""
 
+from itertools import takewhile
+
 import numpy as np
 import onnx_ir as ir
 
@@ -17,18 +19,19 @@ def _layer_norm(storage: Storage, node: ir.Node) -> bool:
     affine = [constant(value) for value in operands(node)[1:]]
     if len(node.outputs) > 1 or not inner or any(array is None for array in affine):
         return False
-    shape = runs(outer + inner, [False] * len(outer) + [True] * len(inner), known_dims(view.base))
-    sizes = [size for size, _ in shape]
-    axis = [normalised for _, normalised in shape].index(True)
-    if len(view.dims[first:]) - view.dims[first:].count(1) == 1:
-        sizes = storage.matrix(outer, size_of(inner))
-        axis = len(sizes) - 1
+    if len({digit.axis for digit in inner}) == 1:
+        sizes, axis = storage.matrix(outer, size_of(inner)), -1
+    elif view.is_dense and known_dims(view.base) == view.dims:
+        sizes, axis = list(view.dims), first - rank
+    else:
+        width = size_of(takewhile(lambda digit: digit.axis == inner[-1].axis, inner[::-1]))
+        sizes, axis = [size_of(outer), size_of(inner) // width, width], -2
     inputs = [storage.arrange(view, outer + inner, sizes)]
     for array in affine:
         assert array is not None
         full = np.broadcast_to(array, (1,) * first + view.dims[first:])
         inputs.append(storage.arrange(View.of(storage.emit.const(full)), inner, sizes[axis:]))
-    result = storage.again(node, inputs, sizes, axis=axis - len(sizes))
+    result = storage.again(node, inputs, sizes, axis=axis)
     storage.define(node.outputs[0], result, outer + inner)
     return True
 

@@ -23,8 +23,9 @@ class LayoutStyle:
     """Which 1x1 and patch convolutions become MatMuls: none, those from the first attention on,
     or all."""
     max_rank: int = 5
-    swap_apart: bool = False
-    """Keep the swap of a product's last two axes as its own Transpose, for the target to fuse."""
+    rows_outermost: bool = False
+    """Attention reads (tokens, windows, heads, channels) through a Transpose, for a target that
+    can do so in place. Heads then never move."""
     leading_one: bool = False
     """Tokens are (1, rows, channels) rather than (rows, channels)."""
 

@@ -61,11 +61,23 @@ def mean_by_matrix(model: ir.Model) -> int:
     return changes
 
 
+def tiles_map(pool: ir.Node) -> bool:
+    """Whether the windows of a pool on known maps cover each position exactly once."""
+    before, after, kernel = (
+        dims(pool.inputs[0]),
+        dims(pool.outputs[0]),
+        attribute(pool, "kernel_shape"),
+    )
+    if not before or not after or len(before) != 4 or any(attribute(pool, "pads", [])):
+        return False
+    plain = (
+        attribute(pool, "strides", (1, 1)) == kernel and prod(attribute(pool, "dilations", [])) == 1
+    )
+    return bool(plain) and before[2:] == (after[2] * kernel[0], after[3] * kernel[1])
+
+
 def _pool(node: ir.Node, sides: list[tuple[int, int]]) -> list[Array] | None:
-    kernel = list(attribute(node, "kernel_shape"))
-    tiles = all(old == new * size for (old, new), size in zip(sides, kernel, strict=True))
-    plain = not any(attribute(node, "pads", [])) and prod(attribute(node, "dilations", [])) == 1
-    if not tiles or not plain or list(attribute(node, "strides", [1, 1])) != kernel:
+    if not tiles_map(node):
         return None
     return [np.eye(new).repeat(old // new, axis=1) * new / old for old, new in sides]
 

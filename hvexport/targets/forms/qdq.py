@@ -15,10 +15,7 @@ def insert_qdq(model: ir.Model, integers: Mapping[str, Integers], signed: bool) 
     for layer in [layer for layer in layers(model.graph) if layer.key in integers]:
         emit, found, node = Emitter(layer.node), integers[layer.key], layer.node
         whole, steps = found.weights(layer)
-        if signed:
-            levels = np.float32(found.input.high / 127), np.int8(0)
-        else:
-            levels = np.float32(found.input.step), np.uint8(found.input.zero_point)
+        levels = (np.float32(found.input.high / 127), np.int8(0)) if signed else found.input.levels
         source = emit("DequantizeLinear", emit("QuantizeLinear", layer.input, *levels), *levels)
         zeros = np.zeros(len(steps), np.int8)
         stored, axis = (whole, 0) if layer.is_conv else (whole.T, 1)

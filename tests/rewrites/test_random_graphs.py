@@ -1,0 +1,33 @@
+"""The whole pipeline, and each target's forms, on programs that nobody wrote them for."""
+
+from random import Random
+
+from graphs import assert_same
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_graphs import random_graph
+
+from hvexport.jobs.portable import Census
+from hvexport.rewrites.pipeline import apply_rewrite, pipeline
+from hvexport.targets import TARGETS
+
+
+def check(seed):
+    random = Random(seed)
+    model = random_graph(random)
+    portable = model.clone()
+    for step in pipeline():
+        apply_rewrite(portable, step)
+    assert_same(model, portable)
+    assert Census.of(portable).rank <= 5
+    for target in (TARGETS["onnxruntime"], TARGETS["openvino"]):
+        form = {knob: random.choice(values) for knob, values in target.knobs("fp32").items()}
+        lowered = portable.clone()
+        target.lower(lowered, form, {})
+        assert_same(model, lowered, target.name, target.settings("fp32", form))
+
+
+@settings(max_examples=200)
+@given(st.integers(0, 2**32))
+def test_rewritten_and_lowered_graphs_compute_the_same(seed):
+    check(seed)
