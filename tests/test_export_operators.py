@@ -80,6 +80,9 @@ amounts = st.one_of(
 @settings(max_examples=70)
 @given(sizes, st.sampled_from(MODES), amounts)
 def test_resizes(size, mode, amount):
+    # Antialiased to a width of 1, PyTorch disagrees with itself on a channels-last copy.
+    width = amount["size"][1] if "size" in amount else size[1] * amount["scale_factor"][1]
+    assume(width >= 2 or not mode.get("antialias"))
     check_if_valid(lambda x: F.interpolate(x, **mode, **amount), size)
 
 

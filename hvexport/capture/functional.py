@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.onnx._internal.exporter import _core, _fx_passes
 from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+# In-place operators that act on each element alone, though PyTorch does not tag them so.
+_ALSO_PLAIN = ("detach_", "dropout_", "hardswish_", "hardsigmoid_", "hardtanh_", "leaky_relu_")
 
 
 def prepare_directly(program: ExportedProgram, registry: ONNXRegistry) -> bool:
@@ -24,7 +26,7 @@ def prepare_directly(program: ExportedProgram, registry: ONNXRegistry) -> bool:
     sharing = defaultdict(list)
     for node in nodes:
         if isinstance(node.meta.get("val"), torch.Tensor):
-            sharing[StorageWeakRef(node.meta["val"].untyped_storage())].append(node)
+            sharing[_storage(node)].append(node)
 
     targets = {}
     for node in nodes:
@@ -37,7 +39,7 @@ def prepare_directly(program: ExportedProgram, registry: ONNXRegistry) -> bool:
             targets[node] = _out_of_place(node)
             if targets[node] is None:
                 return False
-            aliases = sharing[StorageWeakRef(node.meta["val"].untyped_storage())]
+            aliases = sharing[_storage(node)]
             earlier = [alias for alias in aliases if order[alias] < order[node]]
             if not earlier or any(_outlives(alias, order[node], order) for alias in earlier):
                 return False
@@ -54,6 +56,10 @@ def decompose(program: ExportedProgram, registry: ONNXRegistry) -> ExportedProgr
     return _core._prepare_exported_program_for_export(program, registry=registry)
 
 
+def _storage(node: Node) -> int:
+    return int(node.meta["val"].untyped_storage()._cdata)
+
+
 def _out_of_place(node: Node) -> Any:
     """`add` for `add_`, if it gives the same type."""
     target: Any = node.target
@@ -63,11 +69,9 @@ def _out_of_place(node: Node) -> Any:
     if name != "detach_" and (torch.Tag.inplace_view in target.tags or _mixes_types(node)):
         return None
     plain = getattr(getattr(torch.ops.aten, name[:-1], None), target._overloadname, None)
-    alike = plain is not None and len(plain._schema.arguments) == len(target._schema.arguments)
-    return plain if alike and (torch.Tag.pointwise in plain.tags or name in _ALSO_PLAIN) else None
-
-
-_ALSO_PLAIN = ("detach_", "dropout_", "hardswish_", "hardsigmoid_", "hardtanh_", "leaky_relu_")
+    if plain is None or len(plain._schema.arguments) != len(target._schema.arguments):
+        return None
+    return plain if torch.Tag.pointwise in plain.tags or name in _ALSO_PLAIN else None
 
 
 def _outlives(alias: Node, position: int, order: dict[Node, int]) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,6 @@ from typing import Any
 
 import sympy
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import config as fx_config
@@ -23,10 +23,13 @@ from torch.overrides import TorchFunctionMode
 from hvexport.capture.places import Place, describe_frame, module_paths, place_in
 from hvexport.capture.source import Source
 from hvexport.capture.source_io import flatten_outputs
+from hvexport.capture.symbolic import respell
 from hvexport.graph.edit import Array
+from hvexport.runtime.errors import InputError
 
 PLACE = "hvexport.place"  # the key of a traced node's Place in its custom metadata
 WRAPPED = "model"  # what the wrapper puts before each parameter's name
+_MOST_MINUTES = 10  # for a dynamic size, whose algebra can grow without bound
 
 Axes = Mapping[str, Mapping[int, str]]  # input -> dynamic axis -> batch, height or width
 
@@ -67,32 +70,29 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.paths = module_paths(model)
         self.guards: list[Any] = []
+        self.deadline = time.process_time() + 60 * _MOST_MINUTES
+        self.sizes: dict[str, Any] = {}
         self.guard_places: dict[int, Place] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if getattr(func, "__name__", "") in ("size", "dim"):
+        # Dynamo traces the branches of torch.cond, and cannot trace a walk up the stack.
+        if torch.compiler.is_dynamo_compiling() or getattr(func, "__name__", "") in ("size", "dim"):
             return func(*args, **kwargs or {})
         place = place_in(traceback.walk_stack(sys._getframe()), self.paths) or Place("", None)
-        if func is F.avg_pool2d and _pools_whole_map(args, kwargs or {}):
-            func, args, kwargs = F.adaptive_avg_pool2d, (args[0], 1), {}
+        if len(self.sizes) > 1 and time.process_time() > self.deadline:
+            raise InputError(
+                f"the size cannot be dynamic: tracing had reached only {place} after "
+                f"{_MOST_MINUTES} minutes. Leave out --dynamic-size, and export once for each size"
+            )
         known = len(self.guards)
         with annotate({PLACE: place}):
+            if len(self.sizes) > 1:  # more than the batch
+                func, args, kwargs = respell((func, args, kwargs or {}), [*self.sizes.values()])
             result = func(*args, **kwargs or {})
         self.guard_places.update(dict.fromkeys(range(known, len(self.guards)), place))
         return result
-
-
-def _pools_whole_map(args: Any, kwargs: dict[str, Any]) -> bool:
-    """`avg_pool2d(x, x.shape[2:])`, which would freeze a dynamic size: kernels are plain ints."""
-    if len(args) + len(kwargs) != 2 or not args:
-        return False
-    kernel = args[1] if len(args) == 2 else kwargs["kernel_size"]
-    sides = args[0].shape[-2:]
-    if not isinstance(kernel, tuple | list) or all(isinstance(side, int) for side in sides):
-        return False
-    return list(map(str, kernel)) == list(map(str, sides))
 
 
 def export(source: Source, feeds: Mapping[str, Array], axes: Axes) -> Program:
@@ -106,8 +106,9 @@ def export(source: Source, feeds: Mapping[str, Array], axes: Axes) -> Program:
             for name, named in axes.items():
                 for axis, meaning in named.items():
                     size: Any = tensors[name].shape[axis]
-                    if isinstance(size, torch.SymInt):
+                    if not isinstance(size, int):
                         symbols[size.node.expr] = meaning
+                        watcher.sizes.setdefault(meaning, size)
                         watcher.guards = size.node.shape_env.guards
             with preserve_node_meta(), watcher:
                 results = flatten_outputs(self.get_submodule(WRAPPED)(*tensors.values()))

@@ -61,6 +61,8 @@ def _batch_of_one(source: Source, size: Size | None) -> Capture:
         if not direct.keeps_batch:
             return direct
     except InputError as error:
+        if _runs(source):
+            raise
         direct = error
     try:
         general = _any_batch(source, size)
@@ -75,6 +77,14 @@ def _batch_of_one(source: Source, size: Size | None) -> Capture:
     return Capture(direct.model, direct.conditions)
 
 
+def _runs(source: Source) -> bool:
+    try:
+        run_source(source, source.sample(TRACING_SEED))
+    except InputError:
+        return False
+    return True
+
+
 def _fix_batch(model: ir.Model) -> None:
     for value in (*model.graph.inputs, *(v for node in model.graph for v in node.outputs)):
         if value.shape is not None:
@@ -87,7 +97,7 @@ def _any_batch(source: Source, size: Size | None) -> Capture:
     conditions = []
     try:
         program = _program(source, feeds, axes)
-        conditions = [c for c in program.conditions if c.claim.func.__name__ != "Equality"]
+        conditions = program.conditions
         if "batch" not in program.frozen:
             return _converted(source, program, feeds)
     except _UntraceableError:
@@ -137,7 +147,7 @@ def _program(source: Source, feeds: dict[str, Array], axes: Axes) -> Program:
     except (HvexportError, MemoryError):
         raise
     except Exception as error:
-        cause = explain(error, source.module)
+        cause = explain(error, source.module).rstrip(".:")
         if "data-dependent" in cause:
             cause = cause.partition("Could not")[0] + "Python reads a tensor's value, as in `if`"
         raise _UntraceableError(

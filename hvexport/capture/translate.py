@@ -85,7 +85,7 @@ def _translate(program: ExportedProgram, opset: int) -> ir.Model:
         node: node.kwargs
         for module in program.graph_module.modules()
         for node in module.graph.nodes
-        if node.target in TRANSLATIONS
+        if node.target in TRANSLATIONS and not any(map(_is_complex, node.all_input_nodes))
     }
     for node, kwargs in ours.items():
         node.kwargs = {**kwargs, "call": Call(node, opset)}
@@ -110,6 +110,11 @@ def _translate(program: ExportedProgram, opset: int) -> ir.Model:
         if place.line:
             made.metadata_props[LINE] = place.line
     return model
+
+
+def _is_complex(node: torch.fx.Node) -> bool:
+    """The exporter holds these as pairs of floats, and has translations of its own for them."""
+    return isinstance(value := node.meta.get("val"), torch.Tensor) and value.is_complex()
 
 
 def _origin(node: torch.fx.Node) -> Place:

@@ -106,7 +106,9 @@ def export_onnx(
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{uuid.uuid4().hex[:12]}.draft.onnx")
         try:
-            portable = make_portable(source, file=draft)
+            portable = make_portable(
+                source, file=draft, targets=[target] if target else CPU_TARGETS
+            )
             written, report = portable.model, portable.report
             if target or uint8_input:
                 written, report = _finished(portable, target, uint8_input, draft)

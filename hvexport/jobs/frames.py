@@ -23,7 +23,7 @@ def accept_frames(model: ir.Model, preprocessing: Preprocessing) -> None:
             f"--uint8-input needs a first input of float images, N x {channels} x H x W, "
             f"and {image.name} is {image.dtype} {shape}"
         )
-    frames = ir.val(image.name, ir.DataType.UINT8, [shape[0], shape[2], shape[3], shape[1]])
+    frames = ir.val(image.name, ir.DataType.UINT8, ir.Shape([shape[i] for i in (0, 2, 3, 1)]))
     mean, std = (np.reshape(v, (-1, 1, 1)) for v in (preprocessing.mean, preprocessing.std))
     emit = Emitter(graph[0])
     pixels = emit("Cast", frames, to=int(ir.DataType.FLOAT))  # all that TensorRT allows on uint8

@@ -4,6 +4,7 @@ Module outputs are pinned as graph outputs, which every stage keeps by name. A p
 fusion that is at fault, so the search starts with the innermost modules and pins ever fewer.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -46,8 +47,11 @@ def divergence_in_stage(
 
 def place_in_message(model: ir.Model, message: str) -> Place | None:
     """The node that a runtime's error names, if it names one."""
-    named = [node for node in model.graph if node.name and node.name in message]
-    return place_of(max(named, key=lambda node: len(node.name or ""))) if named else None
+    words = set(re.findall(r"[\w./]+", message))
+    for node in model.graph:
+        if node.name in words or any(value.name in words for value in node.outputs if value.uses()):
+            return place_of(node)
+    return None
 
 
 def _search(

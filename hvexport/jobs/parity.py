@@ -38,7 +38,7 @@ def file_bytes(model: ir.Model) -> bytes:
         del node.metadata_props[:]
         for key, value in kept:
             node.metadata_props.add(key=key, value=value)
-    return proto.SerializeToString()
+    return bytes(proto.SerializeToString())
 
 
 def check(target: str, model: Path | bytes, trials: Sequence[Trial], budget: Budget) -> Parity:

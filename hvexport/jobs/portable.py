@@ -70,7 +70,10 @@ class Portable:
     def plain(self) -> "Portable":
         """The same trace with no speed rewrite, verified in its turn."""
         speed = {step.name for step in pipeline() if step.optional and step.name != "simplify"}
-        return _optimise(self.source, self.captured, self.trials, self.budget, None, speed)
+        runtimes = list(self.report.errors)
+        return _optimise(
+            self.source, self.captured, self.trials, self.budget, runtimes, None, speed
+        )
 
     def reference(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """`source.run`, but with the batch axis kept where `squeeze()` would take it."""
@@ -78,16 +81,23 @@ class Portable:
 
 
 def make_portable(
-    source: Source, budget: Budget | None = None, file: Path | None = None
+    source: Source,
+    budget: Budget | None = None,
+    file: Path | None = None,
+    targets: Collection[str] = CPU_TARGETS,
 ) -> Portable:
-    """Captures, rewrites and verifies. `file` is where the graph is saved to be verified."""
+    """Captures, rewrites and verifies. `file` is where the graph is saved to be verified.
+
+    It is verified on both CPU runtimes, unless `targets` holds ONNX Runtime alone.
+    """
+    runtimes = CPU_TARGETS[:1] if set(targets) == {CPU_TARGETS[0]} else CPU_TARGETS
     budget = budget or Budget()
     log.info("capturing %s", source.name)
     if source.options.dynamic_size:
         captured, trials = _capture_any_size(source, budget)
     else:
         captured, trials = _capture(source, None, None)
-    return _optimise(source, captured, trials, budget, file, ())
+    return _optimise(source, captured, trials, budget, runtimes, file, ())
 
 
 def _capture(source: Source, size: Size | None, step: Size | None) -> tuple[Capture, list[Trial]]:
@@ -121,6 +131,7 @@ def _optimise(
     captured: Capture,
     trials: list[Trial],
     budget: Budget,
+    runtimes: Sequence[str],
     file: Path | None,
     skip: Collection[str],
 ) -> Portable:
@@ -132,7 +143,7 @@ def _optimise(
             applied = [Applied(step.name, step.effect, _apply(model, step)) for step in steps]
             describe(model, source)
             log.info("verifying")
-            results = verify(model, trials, budget, CPU_TARGETS, file)
+            results = verify(model, trials, budget, runtimes, file)
             if results[-1].failure is not None:
                 raise _blame(source, captured, steps, results[-1], trials, budget)
         except _RewriteError as error:
@@ -218,7 +229,8 @@ def _blame(
             return _RewriteError(step, failure_text(failed, place))
     if target != CPU_TARGETS[0]:
         place = first_divergence(model, model, trial.feeds, tolerance, target)
-        return CheckFailed(f"stage back end: {failure_text(failed, place)}")
+        cure = "Write that line with other operators, or give --target onnxruntime"
+        return CheckFailed(f"stage back end: {failure_text(failed, place)}. {cure}")
     return _blame_capture(source, captured, failed, trials, budget)
 
 
@@ -241,7 +253,7 @@ def _blame_capture(
         return CheckFailed(f"stage capture: {fault}")
     axes = [name for name, size in trial.sizes.items() if size != right.sizes[name]]
     broken = (c for c in captured.conditions if c.in_python and not c.holds(trial.sizes))
-    cause = next((f"{c.where} branches on it, and " for c in broken), "")
+    cause = next((f"{c.where} depends on it, and " for c in broken), "")
     cure = "Give --batch a number" if axes == ["batch"] else "Leave out --dynamic-size"
     return InputError(f"the {' and '.join(axes)} cannot be dynamic: {cause}{fault}. {cure}")
 

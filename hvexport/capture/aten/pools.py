@@ -107,7 +107,7 @@ def _adaptive_table(op: Call, size: Size, count: Size) -> Array | ir.Value:
     """Each window's indices. A short window repeats its last."""
     if isinstance(size, int) and isinstance(count, int):
         starts, ends = _known_bins(size, count)
-        return np.minimum(starts + np.arange((ends - starts).max()), ends - 1)
+        return np.asarray(np.minimum(starts + np.arange((ends - starts).max()), ends - 1))
     first, last = _bins(op, size, count)
     steps = op("Range", 0, op("ReduceMax", op("Sub", last, first), keepdims=0), 1)
     return op("Min", op("Add", first, steps), op("Sub", last, 1))

@@ -37,7 +37,8 @@ def _spans(op: Call, x: ir.Value, scales: Sequence[float] | None) -> list[Span] 
     before, after = axes.static_sizes(x, 2), op.result.shape[2:]
     if before is None or not all(isinstance(size, int) for size in after):
         return None
-    sizes = zip(before, after, scales or [None] * len(before), strict=True)
+    given: Sequence[float | None] = [None] * len(before) if scales is None else scales
+    sizes = zip(before, after, given, strict=True)
     return [Span(axis, *span) for axis, span in enumerate(sizes, -len(before))]
 
 

@@ -1,0 +1,69 @@
+"""Two idioms that a trace with a dynamic height and width cannot take as they are written."""
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from itertools import combinations
+from typing import Any
+
+import sympy
+import torch
+import torch.nn.functional as F
+
+Invocation = tuple[Callable[..., Any], Any, dict[str, Any]]
+_RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
+# Multiples of the traced sizes, so that whatever divided those divides these.
+_PROBES = ((1, 1, 1), (2, 3, 5), (3, 11, 2))
+
+
+def respell(call: Invocation, inputs: Sequence[Any]) -> Invocation:
+    """The same call, in a form that keeps sizes free and simple. `inputs` are the free sizes."""
+    func, args, kwargs = call
+    if func is F.avg_pool2d and _pools_whole_map(args, kwargs):
+        return F.adaptive_avg_pool2d, (args[0], 1), {}
+    if func is torch.Tensor.unflatten and len(args) == 3 and isinstance(args[1], int):
+        x, axis = args[0], args[1] % args[0].dim()
+        func, args = torch.Tensor.reshape, (x, [*x.shape[:axis], *args[2], *x.shape[axis + 1 :]])
+    if any(func is reshape for reshape in _RESHAPES) and len(args) > 1 and not kwargs:
+        sizes = args[1] if isinstance(args[1], Sequence) else args[1:]
+        given = [size for size in sizes if not (isinstance(size, int) and size == -1)]
+        if len(given) < len(sizes) and (rest := _inferred(args[0], given, inputs)) is not None:
+            return func, (args[0], [rest if isinstance(n, int) and n < 0 else n for n in sizes]), {}
+    return call
+
+
+def _pools_whole_map(args: Any, kwargs: dict[str, Any]) -> bool:
+    """`avg_pool2d(x, x.shape[2:])`, which would freeze the size: kernels are plain integers."""
+    if len(args) + len(kwargs) != 2 or not args:
+        return False
+    kernel = args[1] if len(args) == 2 else kwargs["kernel_size"]
+    sides = list(map(str, args[0].shape[-2:]))
+    return isinstance(kernel, Sequence) and list(map(str, kernel)) == sides
+
+
+def _inferred(x: torch.Tensor, given: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    """What -1 stands for in a reshape, as a product of sizes at hand, if it is one.
+
+    PyTorch makes it a quotient that it cannot reduce. Each window block nests the last one's
+    quotients in its own, and soon a single operator takes minutes to trace.
+    """
+    points = [
+        {n.node._expr: sympy.Integer(n.node.hint * probe[i % 3]) for i, n in enumerate(inputs)}
+        for probe in _PROBES
+    ]
+
+    def values(sizes: Sequence[Any]) -> list[int]:
+        product = sympy.Mul(*(n if isinstance(n, int) else n.node.expr for n in sizes))
+        return [int(product.xreplace(point)) for point in points]
+
+    free = [size for size in (*x.shape, *inputs[:1]) if not isinstance(size, int)]
+    try:
+        wanted = list(map(Fraction, values(x.shape), values(given)))
+        for count in range(len(free) + 1):
+            for factors in combinations(free, count):
+                first, *others = (a / b for a, b in zip(wanted, values(factors), strict=True))
+                if first.denominator == 1 and all(other == first for other in others):
+                    return math.prod(factors, start=int(first))
+    except (TypeError, ZeroDivisionError):  # a size that depends on the data, or is zero
+        pass
+    return None
