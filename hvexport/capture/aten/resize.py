@@ -44,7 +44,7 @@ def _spans(op: Call, x: ir.Value, scales: Sequence[float] | None) -> list[Span] 
 
 def _weights(op: Call, spans: list[Span], probed: Span, *corners: bool) -> Array:
     # PyTorch copies where no axis changes size, so each other axis must change if it really does.
-    others = [Span(s.axis, 2, 4, 2.0) if s.old != s.new else Span(s.axis, 1, 1, 1.0) for s in spans]
+    others = [Span(s.axis, 2, 4, 2.0) if s.old != s.new else Span(s.axis, 2, 2, 1.0) for s in spans]
     others[probed.axis] = probed
     shape = [probed.old if span is probed else 1 for span in others]
     identity = torch.eye(probed.old, dtype=torch.float32).reshape(1, probed.old, *shape)
