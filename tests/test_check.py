@@ -29,10 +29,10 @@ class Net(nn.Module):
     def forward(self, x):
         x = self.stem(x).flatten(2).transpose(1, 2)
         y = self.up(x).relu()
-        x = x + (y @ (self.down.weight.T * x.amax()) if self.dynamic else self.down(y))
+        x = x + (y @ (self.down.weight.T * x.mean()) if self.dynamic else self.down(y))
         if self.shuffle:
-            y = x.reshape(1, 4, 4, 4, 32)
-            x = (y @ y.transpose(3, 4) @ y.transpose(1, 3).tanh()).reshape(1, 64, 32)
+            y = x.reshape(1, 4, 4, 4, 32).permute(0, 3, 1, 4, 2)
+            x = nn.functional.max_pool3d(y, 3, 1, 1).permute(0, 4, 2, 1, 3).reshape(1, 64, 32)
         scores = self.head(x.mean(1))
         return (scores, x) if self.pair else scores
 """

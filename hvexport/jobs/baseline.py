@@ -9,6 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from hvexport.jobs.portable import Census
@@ -47,7 +48,7 @@ class Sketch:
     @classmethod
     def of(cls, output: Array) -> "Sketch":
         values = np.nan_to_num(output.astype(np.float64).ravel(), posinf=0, neginf=0)
-        bins = values
+        bins: Array = values
         if len(values) > _SKETCH_SIZE:
             draws = np.random.RandomState(0).randint(0, 2 * _SKETCH_SIZE, len(values), np.int32)
             bins = np.bincount(draws // 2, values * (1 - 2 * (draws % 2)), _SKETCH_SIZE)
@@ -170,7 +171,7 @@ def _graph(files: list[Path]) -> Graph:
     """Of the files as saved: what a runtime compiles them to depends on the CPU."""
     size = sum(file.stat().st_size for file in files)
     if files[0].suffix == ".onnx":
-        census = Census.of(ir.load(files[0]))
+        census = Census.of(ir.from_proto(onnx.shape_inference.infer_shapes(onnx.load(files[0]))))
         return Graph(census.nodes, census.transposes, census.rank, size)
     layers = ElementTree.parse(files[0]).iterfind("layers/layer")
     operators = [layer for layer in layers if layer.get("type") not in _NOT_OPERATORS]

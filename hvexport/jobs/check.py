@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from hvexport.jobs.recipe import read_recipe
 from hvexport.report.checks import CheckReport, RecipeResult
 from hvexport.report.junit import check_replaceable, write_junit
 from hvexport.runtime.errors import InputError
@@ -76,6 +77,10 @@ def _share(paths: list[Path], shard: str | None) -> list[Path]:
 
 def _check_apart(path: Path, update: bool) -> RecipeResult:
     """In a process of its own: a crash in a runtime, or running out of memory, ends only that."""
+    try:
+        read_recipe(path)  # a misspelt key need not wait for torch to load
+    except (InputError, OSError) as fault:
+        return RecipeResult(str(path), error=str(fault), bad_input=True)
     flags = ["--update"] * update + ["--quiet"] * (not log.isEnabledFor(logging.INFO))
     with tempfile.TemporaryDirectory(prefix="hvexport-") as scratch:
         done = subprocess.run(
