@@ -24,3 +24,32 @@ def data_folder():
     if not folder:
         pytest.skip("set HVEXPORT_TEST_DATA to a folder of photos and weights")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def colour_photos(tmp_path_factory):
+    """Keywords for `build` that calibrate and judge the model in `hybrids` on separate photos."""
+    import hybrids
+
+    folder = tmp_path_factory.mktemp("colours")
+    return {
+        "calibration": hybrids.write_photos(folder / "calibration", 5, seed=1),
+        "val": hybrids.write_photos(folder / "val", 15, seed=2),
+        "size": hybrids.SIZE,
+        "threads": 1,
+    }
+
+
+@pytest.fixture(scope="module")
+def brief_races():
+    """Races still run, but no test depends on who wins, so they need not be long."""
+    from hvexport.jobs import build, tuning
+    from hvexport.runtime.timing import race
+
+    def brief(contenders, seconds):
+        return race(contenders, 0, min_runs=1, pause=0)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (build, tuning):
+            patch.setattr(module, "race", brief)
+        yield

@@ -63,7 +63,9 @@ def module_of(node: ir.Node) -> str:
 
 def fresh_name(graph: ir.Graph, stem: str) -> str:
     """A name that no node or value has: `stem` and a number that this graph never gave before."""
-    if "serial" not in graph.meta:
+    # A clone inherits its parent's metadata, but must count by itself to be reproducible.
+    if graph.meta.get("serial of") is not graph:
+        graph.meta["serial of"] = graph
         names = [*graph.initializers, *(value.name for value in graph.inputs)]
         for node in graph.all_nodes():
             names += [node.name, *(value.name for value in node.outputs)]

@@ -21,7 +21,7 @@ from hvexport.runtime.staging import Staging
 from hvexport.runtime.tensorrt_build import TensorRtUnavailable, build_engine
 from hvexport.runtime.tensors import Feeds
 
-_STORED_AT_LEAST = 2
+_STORED_SEED = 100
 # An approximation's error on synthetic inputs varies, but not by this much with their size.
 _SPREAD_OVER_SIZES = 4
 
@@ -39,11 +39,10 @@ class Judge:
     def __init__(self, workshop: Workshop, staging: Staging) -> None:
         self.workshop, self.staging, self.options = workshop, staging, workshop.options
         self.portable, self.source = workshop.portable, workshop.portable.source
-        inputs = [trial.feeds for trial in self.portable.trials]
-        inputs += [self.source.sample(seed) for seed in range(100, 100 + _STORED_AT_LEAST)]
-        count = max(len(self.portable.trials), _STORED_AT_LEAST)
+        inputs = [self.source.sample(_STORED_SEED, batch=workshop.evidence.batch)]
+        inputs += [trial.feeds for trial in self.portable.trials]
         # Synthetic, because a bundle gets passed around and users' photos may be private.
-        self.stored: list[Sample] = [(self.as_given(x), self.reference(x)) for x in inputs[:count]]
+        self.stored: list[Sample] = [(self.as_given(x), self.reference(x)) for x in inputs]
 
     def as_given(self, feeds: Feeds) -> Feeds:
         """Float inputs, as the bundle's models take them."""
@@ -154,8 +153,10 @@ class Judge:
         if precision == "fp32":
             return next((accuracy.failures[0] for accuracy in found if accuracy.failures), None)
         candidate.stored_error = stored_parity(session, candidate, self.stored, budget).error
-        for accuracy, (feeds, _) in zip(found, self.stored, strict=True):
-            if accuracy.failures and not accuracy.error <= _SPREAD_OVER_SIZES * found[0].error:
-                shapes = ", ".join(str(array.shape) for array in feeds.values())
-                return f"at input {shapes}, {accuracy.failures[0]}"
+        shapes = [", ".join(str(x.shape) for x in feeds.values()) for feeds, _ in self.stored]
+        checked = list(zip(found, shapes, strict=True))
+        usual = max(accuracy.error for accuracy, shape in checked if shape == shapes[0])
+        for accuracy, shape in checked:
+            if accuracy.failures and accuracy.error > _SPREAD_OVER_SIZES * usual:
+                return f"at input {shape}, {accuracy.failures[0]}"
         return None

@@ -89,7 +89,7 @@ class Tuner:
             seen.add(mark)
             try:
                 session = self._open(variant, content)
-                strain = self._strain(variant, session, _PHOTOS_TO_COMPARE, answers=False)
+                strain = self._strain(variant, session, _PHOTOS_TO_COMPARE)
             except SessionError as error:
                 log.info("%s does not run: %s", dict(variant.form), error)
                 continue
@@ -117,7 +117,7 @@ class Tuner:
         best, least = variant, math.inf
         while True:
             session = self._open(variant, serialize(variant.model))
-            strain = self._strain(variant, session, _PHOTOS_TO_SEARCH, answers=True)
+            strain = self._strain(variant, session, _PHOTOS_TO_SEARCH)
             if strain < least:
                 best, least = variant, strain
             if strain <= _ROOM or (safer := make(variant.retreat + 1)) is None:
@@ -133,20 +133,22 @@ class Tuner:
             variant.target.name, content, threads=threads, settings=variant.settings
         )
 
-    def _strain(self, variant: Variant, session: Session, photos: int, answers: bool) -> float:
+    def _strain(self, variant: Variant, session: Session, photos: int) -> float:
         """The share of the budget that a variant uses, by its tightest limit."""
         budget, comparison = self.options.budget, Comparison(classes=False)
-        scores: list[tuple[Array, Array]] = []
+        scores: list[Array] = []
         for feeds, expected in self._examples[: -(-photos // self.evidence.batch)]:
             got = session.run(feeds)
             comparison.add(got, expected)
-            if answers and self.source.trained and (name := score_output(expected)):
-                scores.append((got[name], expected[name]))
+            if self.source.classes and self.source.trained and (name := score_output(expected)):
+                scores.append(got[name])
         error = comparison.verdict(variant.precision, budget).error
         strain = error / max(budget.max_error(variant.precision), 1e-12)
         if not scores or not math.isfinite(error):
             return strain
-        changed = expected_changes(*map(np.concatenate, zip(*scores, strict=True)))
+        got_scores = np.concatenate(scores)
+        reference = np.concatenate([own[score_output(own) or ""] for _, own in self._examples])
+        changed = expected_changes(got_scores, reference)
         return max(strain, changed / max(1 - budget.min_agreement, 1e-12))
 
     @cached_property
@@ -165,10 +167,15 @@ def expected_changes(got: Array, expected: Array) -> float:
     """The share of answers that noise of this size is likely to change.
 
     Counting changed answers on a hundred photos is too coarse to steer by. Instead, the noise
-    seen on every photo's lead over its runner-up is tried against every photo's lead.
+    seen on each photo's lead over its runner-up is tried against every photo's lead. `got` may
+    cover only the first photos.
     """
-    rows, (second, first) = np.arange(len(got)), np.argsort(expected, axis=1)[:, -2:].T
-    lead = expected[rows, first] - expected[rows, second]
-    noise = np.sort(np.abs(got[rows, first] - got[rows, second] - lead))
-    beaten = len(noise) - np.searchsorted(noise, lead, side="right")
+    second, first = np.argsort(expected, axis=1)[:, -2:].T
+
+    def leads(scores: Array) -> Array:
+        rows = np.arange(len(scores))
+        return np.asarray(scores[rows, first[rows]] - scores[rows, second[rows]])
+
+    noise = np.sort(np.abs(leads(got) - leads(expected)[: len(got)]))
+    beaten = len(noise) - np.searchsorted(noise, leads(expected), side="right")
     return float(beaten.mean() / len(noise) / 2)

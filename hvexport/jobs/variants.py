@@ -84,7 +84,7 @@ class Workshop:
         return calibrate(
             model,
             track(evidence.batches(), "calibrating", total),
-            list(evidence.batches(probes)),
+            list(evidence.batches(4 * probes)),
             Techniques(ranges=self.options.ranges),  # type: ignore[arg-type]
         )
 

@@ -1,18 +1,30 @@
 """Calibrating a graph once, for all targets."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from hvexport.graph.evaluate import Feeds
 from hvexport.quantize.encodings import Encoding, Summary, summarize
 from hvexport.quantize.plan import Integers, RoundedSite, apply_plan, round_site
-from hvexport.quantize.ranges import Method
+from hvexport.quantize.ranges import Criterion, Method
 from hvexport.quantize.sensitivity import output_errors
 from hvexport.quantize.sites import Site, find_sites
 from hvexport.quantize.statistics import Moments, gather
-from hvexport.runtime.progress import log, track
+from hvexport.runtime.progress import log
+
+
+_SITES_REFINED = 12
+_WORTH_REFINING = 0.01
+_CLIPPING_WEIGHTS = (8.0, 1.0, 128.0)
+
+
+class _Trial(NamedTuple):
+    error: float
+    summary: Summary
+    noise: float
 
 
 @dataclass(frozen=True)
@@ -63,21 +75,34 @@ class Calibration:
 def calibrate(
     model: ir.Model, batches: Iterable[Feeds], probes: Sequence[Feeds], techniques: Techniques
 ) -> Calibration:
-    """`batches` are read once. Each of `probes` is run once for every site, to rank them."""
+    """`batches` are read once. The first quarter of `probes` is run once for every site, to rank
+    them, and all of them a few times for the sites that matter most."""
     sites = {site.key: site for site in find_sites(model.graph)}
     calibration = Calibration(model, sites, {}, techniques=techniques)
     if not sites:
         return calibration
     statistics = gather(model, list(sites.values()), batches)
-    for key, site in track(sites.items(), "choosing ranges"):
-        found = statistics.pop(key)
-        calibration.summaries[key] = summarize(site, found, techniques.ranges, techniques.equalise)
-        calibration.moments[key] = found.moments
-    log.info("ranking %d quantizers by the error that they add", len(sites))
-    best = {
-        key: min(summary.unsigned, key=lambda encoding: encoding.noise)
-        for key, summary in calibration.summaries.items()
-    }
-    for key, error in output_errors(model, calibration.plan(best, True), probes).items():
-        calibration.gains[key] = error / max(best[key].noise, 1e-30)
+    calibration.moments = {key: found.moments for key, found in statistics.items()}
+
+    def trial(keys: Iterable[str], criterion: Criterion, count: int) -> dict[str, _Trial]:
+        summaries = {
+            key: summarize(sites[key], statistics[key], criterion, techniques.equalise)
+            for key in keys
+        }
+        best = {key: min(own.unsigned, key=lambda e: e.noise) for key, own in summaries.items()}
+        plan = replace(calibration, summaries=summaries, _rounded={}).plan(best, paired=True)
+        errors = output_errors(model, plan, probes[:count])
+        return {key: _Trial(errors[key], summaries[key], best[key].noise) for key in summaries}
+
+    log.info("choosing ranges for %d tensors, and ranking them", len(sites))
+    trials = trial(sites, Criterion(techniques.ranges), -(-len(probes) // 4))
+    ranked = sorted(trials, key=lambda key: -trials[key].error)[:_SITES_REFINED]
+    if worst := [key for key in ranked if trials[key].error > _WORTH_REFINING**2]:
+        # Whether a tensor's outliers are signal or noise shows only at the model's output.
+        log.info("trying other ranges for the %d most sensitive", len(worst))
+        weights = _CLIPPING_WEIGHTS if techniques.ranges == "error" else _CLIPPING_WEIGHTS[:1]
+        tries = [trial(worst, Criterion(techniques.ranges, w), len(probes)) for w in weights]
+        trials |= {key: min((own[key] for own in tries), key=lambda t: t.error) for key in worst}
+    for key, (error, summary, noise) in trials.items():
+        calibration.summaries[key], calibration.gains[key] = summary, error / max(noise, 1e-30)
     return calibration

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hvexport.graph.edit import Array, sole_consumer
 from hvexport.graph.ops import silu_of
-from hvexport.quantize.ranges import Method, Range, choose_range
+from hvexport.quantize.ranges import Criterion, Range, choose_range
 from hvexport.quantize.sites import Site
 from hvexport.quantize.statistics import Histogram, Statistics
 
@@ -63,10 +63,10 @@ class Summary:
         return self.width ** np.float32(encoding.strength)
 
 
-def summarize(site: Site, statistics: Statistics, method: Method, equalise: bool) -> Summary:
+def summarize(site: Site, statistics: Statistics, criterion: Criterion, equalise: bool) -> Summary:
     histogram = statistics.inputs
     mean, width = histogram.mean.bfloat16().float(), _widths(histogram.low, histogram.high)
-    search = _Search(site, histogram, mean, method)
+    search = _Search(site, histogram, mean, criterion)
     kinds = [(0.0, False)]
     if equalise:
         shifts = (False,) if site.layers[0].is_padded else (False, True)
@@ -80,13 +80,15 @@ def summarize(site: Site, statistics: Statistics, method: Method, equalise: bool
         unseen = max(noises[strength, shifted] - seen, 0)
         unsigned.append(Encoding(strength, shifted, lopsided, seen + unseen))
         signed.append(Encoding(strength, shifted, even, seen_even + unseen))
-    output = None if statistics.outputs is None else _output(site, statistics.outputs, method)
+    output = None if statistics.outputs is None else _output(site, statistics.outputs, criterion)
     return Summary(mean.numpy(), width.numpy(), unsigned, signed, output)
 
 
 class _Search:
-    def __init__(self, site: Site, histogram: Histogram, mean: Tensor, method: Method) -> None:
-        self._histogram, self._mean, self._method = histogram, mean, method
+    def __init__(
+        self, site: Site, histogram: Histogram, mean: Tensor, criterion: Criterion
+    ) -> None:
+        self._histogram, self._mean, self._criterion = histogram, mean, criterion
         used = histogram.counts.sum(0).nonzero(as_tuple=True)
         self._channel, self._values = used[0], histogram.values[used]
         self.counts = histogram.counts[:, used[0], used[1]]
@@ -120,7 +122,7 @@ class _Search:
         importance = self._energy * scale.square() * len(scale) / counts.sum()
         values = (self._values - shift[channel]) / scale[channel]
         chosen, noise = choose_range(
-            values, counts * importance[channel], whole, symmetric, self._method
+            values, counts * importance[channel], whole, symmetric, self._criterion
         )
         grouped = scale.view(len(self._peaks), 1, -1)
         steps = (self._peaks * grouped).amax(2) / 127
@@ -135,7 +137,7 @@ def _widths(low: Tensor, high: Tensor) -> Tensor:
     return widths
 
 
-def _output(site: Site, histogram: Histogram, method: Method) -> OutputBounds:
+def _output(site: Site, histogram: Histogram, criterion: Criterion) -> OutputBounds:
     output = site.layers[0].output
     after = sole_consumer(output)
     activation = "SiLU" if silu_of(output) else after.op_type if after else ""
@@ -143,7 +145,9 @@ def _output(site: Site, histogram: Histogram, method: Method) -> OutputBounds:
     counts = histogram.counts.sum(0)
     whole = Range(max(float(histogram.low.min()), floor), float(histogram.high.max()))
     weights = counts * len(counts) / counts.sum()
-    chosen, noise = choose_range(histogram.values.clamp(min=floor), weights, whole, False, method)
+    chosen, noise = choose_range(
+        histogram.values.clamp(min=floor), weights, whole, False, criterion
+    )
     low, high = (
         bound.clamp(chosen.low, chosen.high).bfloat16().float().numpy()
         for bound in (histogram.low.amin(0), histogram.high.amax(0))

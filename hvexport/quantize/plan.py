@@ -127,11 +127,15 @@ def equalised(emit: Emitter, site: Site, rounded: RoundedSite) -> tuple[ir.Value
     return value, added
 
 
+def planned_sites(model: ir.Model, plan: Mapping[str, RoundedSite]) -> list[Site]:
+    return [site for site in find_sites(model.graph) if site.key in plan]
+
+
 def apply_plan(model: ir.Model, plan: Mapping[str, RoundedSite]) -> dict[str, Integers]:
     """Gives the planned layers their equalised inputs and rounded weights, still as floats."""
     integers: dict[str, Integers] = {}
     added: list[ir.Node] = []
-    for site in [site for site in find_sites(model.graph) if site.key in plan]:
+    for site in planned_sites(model, plan):
         rounded = plan[site.key]
         value, affines = equalised(Emitter(site.layers[0].node), site, rounded)
         added += affines

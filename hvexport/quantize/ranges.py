@@ -10,11 +10,15 @@ from torch import Tensor
 Method = Literal["error", "minmax", "percentile", "entropy"]
 
 
-CLIPPING_WEIGHT = 8.0
-"""Clipping hurts more than its square says: it always errs one way, on the strongest signals."""
+@dataclass(frozen=True)
+class Criterion:
+    method: Method = "error"
+    clipping_weight: float = 8.0
+    """Clipping hurts more than its square says: it always errs one way, on the strongest signals."""
+
 
 _PERCENTILE = 0.9999
-_GRID = 1024
+_GRID = 2048
 _SHARES = 2 ** -torch.linspace(0, 5, 41)
 
 
@@ -31,7 +35,7 @@ class Range:
 
 
 def choose_range(
-    values: Tensor, weights: Tensor, whole: Range, symmetric: bool, method: Method = "error"
+    values: Tensor, weights: Tensor, whole: Range, symmetric: bool, criterion: Criterion
 ) -> tuple[Range, float]:
     """The range, and the weighted sum of squared errors that it causes.
 
@@ -49,15 +53,19 @@ def choose_range(
     below = (lows[:, None] - grid).clamp(min=0).square() @ mass
     above = (grid - highs[:, None]).clamp(min=0).square() @ mass
     rounding = ((highs - lows[:, None]) / 255).square() / 12 * mass.sum()
-    errors = rounding + CLIPPING_WEIGHT * (below[:, None] + above)
-    if method == "minmax":
+    errors = rounding + criterion.clipping_weight * (below[:, None] + above)
+    if criterion.method == "minmax":
         first = second = 0
-    elif method == "percentile":
+    elif criterion.method == "percentile":
         tail = (1 - _PERCENTILE) * mass.sum()
         first = int(((grid < lows[:, None]).float() @ mass <= tail).sum()) - 1
         second = int(((grid > highs[:, None]).float() @ mass <= tail).sum()) - 1
-    elif method == "entropy":
-        first = second = _least_divergent(grid, mass, lows, highs)
+    elif criterion.method == "entropy":
+        first = second = _least_divergent(
+            grid, mass, lows if symmetric else lows[0].expand(len(lows)), highs
+        )
+        if not symmetric:
+            first = _least_divergent(grid, mass, lows, highs[second].expand(len(lows)))
     elif symmetric:
         first = second = int(errors.diagonal().argmin())
     else:
@@ -72,7 +80,7 @@ def _least_divergent(grid: Tensor, mass: Tensor, lows: Tensor, highs: Tensor) ->
     divergences = []
     for low, high in zip(lows, highs, strict=True):
         inside = (grid >= low) & (grid <= high)
-        if inside.sum() < 256:
+        if inside.sum() < 256 and divergences:
             break
         kept = mass[inside]
         clipped = kept.clone()

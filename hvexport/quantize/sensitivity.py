@@ -7,8 +7,7 @@ import onnx_ir as ir
 
 from hvexport.graph.edit import Emitter, redirect
 from hvexport.graph.evaluate import Feeds, evaluator
-from hvexport.quantize.plan import RoundedSite, equalised
-from hvexport.quantize.sites import find_sites
+from hvexport.quantize.plan import RoundedSite, equalised, planned_sites
 from hvexport.runtime.progress import track
 
 
@@ -20,7 +19,7 @@ def output_errors(
     One run gives every layer's own error. Then one run a site adds that error to the float model.
     """
     local, probed = model.clone(), model.clone()
-    differences, inlets = _local_errors(local, plan), _inlets(probed)
+    differences, inlets = _local_errors(local, plan), _inlets(probed, plan)
     outputs = [value for value in probed.graph.outputs if value.dtype == ir.DataType.FLOAT]
     find, run = evaluator(local, differences), evaluator(probed, outputs)
     silent = {name: np.zeros((), np.float32) for names in inlets.values() for name in names}
@@ -43,7 +42,7 @@ def output_errors(
 
 def _local_errors(model: ir.Model, plan: Mapping[str, RoundedSite]) -> list[ir.Value]:
     differences = []
-    for site in find_sites(model.graph):
+    for site in planned_sites(model, plan):
         emit, rounded = Emitter(model.graph[-1]), plan[site.key]
         levels = rounded.range.levels
         whole = emit("QuantizeLinear", equalised(emit, site, rounded)[0], *levels)
@@ -57,10 +56,10 @@ def _local_errors(model: ir.Model, plan: Mapping[str, RoundedSite]) -> list[ir.V
     return differences
 
 
-def _inlets(model: ir.Model) -> dict[str, list[str]]:
+def _inlets(model: ir.Model, plan: Mapping[str, RoundedSite]) -> dict[str, list[str]]:
     """Adds a new graph input to each layer's output, and names them by site."""
     inlets: dict[str, list[str]] = {}
-    for site in find_sites(model.graph):
+    for site in planned_sites(model, plan):
         for layer in site.layers:
             output, inlet = layer.output, ir.val(f"noise of {layer.key}", ir.DataType.FLOAT)
             add = Emitter(layer.node).node("Add", [None, inlet])
