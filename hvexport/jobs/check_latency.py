@@ -13,6 +13,7 @@ from hvexport.runtime.timing import NOISY
 RACES = 3
 """A loss must show in this many races, each with sessions of its own."""
 _JITTER_MS = 0.01  # what a call's overhead varies by, which is much of a very small model's time
+_MOST_JITTER = 0.25
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Speedup:
         return max(self.by_rounds, self.by_fastest)
 
     def is_below(self, floor: float) -> bool:
-        return self.high < floor * (1 - _JITTER_MS / self.ms)
+        return self.high < floor * (1 - min(_JITTER_MS / self.ms, _MOST_JITTER))
 
 
 Race = dict[str, Speedup]
