@@ -112,6 +112,9 @@ def export(source: Source, feeds: Mapping[str, Array], axes: Axes) -> Program:
                         watcher.guards = size.node.shape_env.guards
             with preserve_node_meta(), watcher:
                 results = flatten_outputs(self.get_submodule(WRAPPED)(*tensors.values()))
+            # We check these by running the graph. PyTorch would try to solve them, and may fail.
+            pending, watcher.guards = watcher.guards, list(watcher.guards)
+            pending.clear()
             return tuple(results.values())
 
     wrapper = Wrapper()
