@@ -141,12 +141,14 @@ def test_a_fallback_is_named_beside_grown_error_and_changed_packages(recipe):
         figures = data["candidates"]["onnxruntime/int8"]
         figures["float_layers"].remove("head")
         figures["error"] /= 3
+        data["probe"]["bins"].reverse()
         data["machine"]["versions"]["onnxruntime"] = "1.0"
 
     edit_baseline(recipe, edit)
     text = str(check_recipe(recipe))
     assert "int8: onnxruntime/int8: head fell back to float" in text
     assert "outputs: onnxruntime/int8 moved away from the source model" in text
+    assert "outputs: the seeded input changed" in text
     assert "packages changed since the baseline: onnxruntime 1.0 -> " in text
 
 

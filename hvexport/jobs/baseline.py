@@ -85,6 +85,8 @@ class Baseline:
     inputs: dict[str, str]
     outputs: dict[str, str]
     values: dict[str, Sketch]
+    probe: Sketch
+    """Of the seeded input that gave `values`."""
     portable: Graph
     candidates: dict[str, Figures] = field(default_factory=dict)
     preprocessing: str | None = None
@@ -96,7 +98,7 @@ class Baseline:
 
 def describe_bundle(bundle: Bundle) -> Baseline:
     """All but the speed-ups, which may take more than one build to settle."""
-    manifest = bundle.manifest
+    manifest, (feeds, outputs) = bundle.manifest, bundle.samples()[0]
     return Baseline(
         manifest.title,
         manifest.source.weights_hash,
@@ -104,7 +106,8 @@ def describe_bundle(bundle: Bundle) -> Baseline:
         min(manifest.threads or manifest.machine.cores, manifest.machine.cores),
         {spec.name: _signature(spec) for spec in manifest.inputs},
         {spec.name: _signature(spec) for spec in manifest.outputs},
-        {name: Sketch.of(output) for name, output in bundle.samples()[0][1].items()},
+        {name: Sketch.of(output) for name, output in outputs.items()},
+        Sketch.of(feeds[manifest.inputs[0].name]),
         _graph([bundle.path(PORTABLE)]),
         {item.key: _figures(bundle, item) for item in manifest.candidates if item.name != "plain"},
         None if manifest.preprocessing is None else str(manifest.preprocessing),

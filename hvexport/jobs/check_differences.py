@@ -8,6 +8,7 @@ from hvexport.jobs.recipe import Recipe, Tolerances
 from hvexport.report.checks import Difference
 from hvexport.runtime.metrics import Budget
 
+_ANOTHER_INPUT = 1e-3
 _LAYERS_SHOWN = 8
 _SHARE_ROUNDING = 0.002
 
@@ -60,6 +61,9 @@ def _interface(old: Baseline, new: Baseline) -> Iterator[Difference]:
 
 def _values(old: Baseline, new: Baseline, recipe: Recipe) -> Iterator[Difference]:
     if old.inputs != new.inputs:
+        return
+    if old.probe.distance(new.probe) > _ANOTHER_INPUT:
+        yield Difference("outputs", "the seeded input changed, so they cannot be compared")
         return
     limit = recipe.tolerances.output_drift
     limit = 2 * _budget(recipe).fp32_error if limit is None else limit
