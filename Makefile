@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: regress regress-small sweep test test-gpu test-slow demo
+.PHONY: bench engines regress regress-small sweep test test-gpu test-slow demo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,6 +24,14 @@ test-slow: $(READY)
 
 demo: $(READY)
 	$(BIN)/hvexport build mixformer-b1 -o out/demo
+
+# make bench DATA=folder [ARGS=wider]; benchmarks/cases.py shows the folder's layout
+bench: $(READY)
+	$(BIN)/pip install --quiet --group bench
+	$(BIN)/python benchmarks/speed.py $(or $(DATA),$(HVEXPORT_TEST_DATA),$(error give DATA=folder)) $(ARGS)
+
+engines: $(READY)
+	$(BIN)/python benchmarks/engines.py $(ARGS)
 
 # A subset: make sweep ARGS="swin maxvit"
 sweep: $(READY)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from hvexport.graph.evaluate import serialize
+from hvexport.graph.files import file_bytes
 from hvexport.graph.layers import name_layers
 from hvexport.graph.shapes import infer_shapes
 from hvexport.runtime.metrics import relative_error
@@ -42,7 +42,7 @@ def inputs(model, batch=3):
 def run(model, feeds, target="onnxruntime", settings=None):
     if settings is None and target == "onnxruntime":
         settings = {"graph_optimization_level": "ORT_DISABLE_ALL"}
-    return open_session(target, serialize(model), threads=1, settings=settings).run(feeds)
+    return open_session(target, file_bytes(model), threads=1, settings=settings).run(feeds)
 
 
 def ops(model, reshapes=False):

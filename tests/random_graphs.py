@@ -144,6 +144,8 @@ class Program:
             return x, shape
         *lead, tokens, width = shape
         heads, size, rank = self.random.choice([1, 2]), 4, len(shape) + 2
+        if heads == tokens:  # OpenVINO can fuse this wrongly; an export's verification sees that
+            heads += 1
         joint = self.emit(
             "Add",
             self.emit("MatMul", x, self.weights(width, 3 * heads * size)),

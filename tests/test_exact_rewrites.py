@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx_ir.passes import common
 
-from hvexport.graph.evaluate import serialize
+from hvexport.graph.files import file_bytes
 from hvexport.graph.shapes import infer_shapes
 from hvexport.rewrites.exact import EXACT
 from hvexport.runtime.metrics import relative_error
@@ -23,12 +23,12 @@ def rewritten(body, shape=(2, 4, 6, 7), opset=20):
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     infer_shapes(model)
     feeds = {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
-    expected = open_session("onnxruntime", serialize(model), threads=1).run(feeds)["y"]
+    expected = open_session("onnxruntime", file_bytes(model), threads=1).run(feeds)["y"]
     for _, _, rewrite in EXACT:
         if rewrite(model):
             infer_shapes(model)
     for target in ("onnxruntime", "openvino"):
-        got = open_session(target, serialize(model), threads=1).run(feeds)["y"]
+        got = open_session(target, file_bytes(model), threads=1).run(feeds)["y"]
         assert relative_error(got, expected) < 1e-5, target
     return [node.op_type for node in model.graph]
 

@@ -11,6 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from hvexport import export_onnx
 from hvexport.runtime.tensorrt_build import build_engine
 
 sizes = st.tuples(st.integers(3, 19), st.integers(3, 19))
@@ -242,3 +243,16 @@ def test_a_large_map_is_resampled_by_its_taps():
     content = exported(module, (101, 91))
     assert "Gather" in op_types(content)
     assert_matches(content, module, (1, 3, 101, 91))
+
+
+def test_extremes_over_all_axes():
+    module = After(lambda x: (x - x.amin()) / x.amax(keepdim=True))
+    assert_matches(exported(module, (5, 6), batch=2), module, (2, 3, 5, 6))
+
+
+def test_a_model_that_returns_its_input_among_its_outputs(tmp_path):
+    class Echo(nn.Module):
+        def forward(self, x):
+            return x, x.relu()
+
+    assert len(export_onnx(Echo(), tmp_path / "echo.onnx", size=4).outputs) == 2

@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 from hvexport.graph.edit import module_of
+from hvexport.graph.files import LINE
 
-# The key under which a node's metadata holds `file.py:12`. No folder is ever stored.
-LINE = "hvexport.line"
 _CAPTURE = Path(__file__).parent
 _MACHINERY = (Path(torch.__file__).parent, _CAPTURE, _CAPTURE.with_name("jobs"))
 

@@ -18,9 +18,10 @@ from torch.onnx._internal.exporter._registration import OnnxDecompMeta, ONNXRegi
 from hvexport.capture import functional
 from hvexport.capture.aten import TRANSLATIONS, Call
 from hvexport.capture.aten.call import Translation
-from hvexport.capture.places import LINE, Place
+from hvexport.capture.places import Place
 from hvexport.capture.program import PLACE, WRAPPED
 from hvexport.graph.edit import attribute, constant, prune
+from hvexport.graph.files import LINE
 from hvexport.runtime.errors import InputError
 
 

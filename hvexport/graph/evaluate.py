@@ -11,16 +11,6 @@ from hvexport.runtime.sessions import open_session
 Feeds = Mapping[str, Array]
 
 
-def serialize(model: ir.Model) -> bytes:
-    return ir.to_proto(model).SerializeToString()
-
-
-def file_bytes(model: ir.Model) -> bytes:
-    from hvexport.jobs.parity import file_bytes  # TEMP
-
-    return file_bytes(model)
-
-
 def evaluator(
     model: ir.Model, values: Sequence[ir.Value], shapes_only: bool = False
 ) -> Callable[[Feeds], list[Array]]:

@@ -17,10 +17,11 @@ from hvexport.capture.source import Source
 from hvexport.jobs.build_options import BuildOptions
 from hvexport.jobs.candidates import Entry, Judge
 from hvexport.jobs.evidence import Evidence, gather_evidence, scaling
-from hvexport.jobs.export import _default_path, model_options
+from hvexport.jobs.export import default_stem, model_options
 from hvexport.jobs.manifest import describe_build, save_portable
 from hvexport.jobs.parity import CPU_TARGETS
 from hvexport.jobs.portable import make_portable
+from hvexport.jobs.recipe import apply_recipe
 from hvexport.jobs.tuning import Tuner
 from hvexport.jobs.variants import GRAPH, Workshop
 from hvexport.quantize.table import table_text
@@ -59,22 +60,20 @@ def build(
 
     Raises `InputError` or `CheckFailed`, and then leaves `output` as it was.
     """
+    model, output, options = apply_recipe(model, output, options)
     own = [item.name for item in fields(BuildOptions)]
-    if "target" in options:
-        options["targets"] = options.pop("target")
     settings = BuildOptions(**{name: options.pop(name) for name in own if name in options})
-    with open_model(model, model_options(options)) as source:
+    with open_model(model, model_options(options, own)) as source:
         if settings.uint8_input and source.preprocessing is None:
             raise InputError(
                 "--uint8-input needs a model whose first input is an RGB or grey image"
             )
         evidence = gather_evidence(source, settings)
         wanted = _wanted(source, evidence, settings)
-        path = Path(
-            f"{_default_path(source, None, False).stem}.bundle" if output is None else output
-        )
+        path = Path(f"{default_stem(source)}.bundle" if output is None else output)
         with stage_bundle(path) as staging:
-            workshop = Workshop(make_portable(source, settings.budget), evidence, settings)
+            portable = make_portable(source, settings.budget, targets=[t.name for t in wanted])
+            workshop = Workshop(portable, evidence, settings)
             return Build(path, _build(workshop, wanted, staging))
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -138,8 +139,9 @@ def export_onnx(
     )
 
 
-def model_options(keywords: dict[str, Any]) -> ModelOptions:
-    known = [item.name for item in fields(ModelOptions)]
+def model_options(keywords: dict[str, Any], others: Sequence[str] = ()) -> ModelOptions:
+    """`others` are the caller's own options, for suggesting the one that was meant."""
+    known = [*(item.name for item in fields(ModelOptions)), *others]
     for name in keywords:
         if name not in known:
             close = get_close_matches(name, known, n=1)
@@ -155,7 +157,7 @@ def _check_output(path: Path, model: object) -> None:
         raise InputError(f"{path} is the model itself: choose another -o")
 
 
-def _default_path(source: Source, target: str | None, uint8_input: bool) -> Path:
+def default_stem(source: Source, target: str | None = None, uint8_input: bool = False) -> str:
     stem = re.sub(r"[^\w.-]+", "-", source.name.removeprefix("timm:").replace(".py:", "-"))
     tags = {
         "features": source.options.features,
@@ -164,7 +166,11 @@ def _default_path(source: Source, target: str | None, uint8_input: bool) -> Path
         str(target): target is not None,
         PRODUCER: source.onnx_path is not None,
     }
-    path = Path("-".join([stem, *(tag for tag, applies in tags.items() if applies)]) + ".onnx")
+    return "-".join([stem, *(tag for tag, applies in tags.items() if applies)])
+
+
+def _default_path(source: Source, target: str | None, uint8_input: bool) -> Path:
+    path = Path(f"{default_stem(source, target, uint8_input)}.onnx")
     if path.exists():
         with path.open("rb") as file:
             if PRODUCER.encode() not in file.read(32):  # the producer's name opens an ONNX file

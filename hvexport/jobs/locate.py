@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from hvexport.capture.places import Place, place_of
 from hvexport.graph.edit import module_of, operands
-from hvexport.graph.evaluate import Feeds, evaluator, serialize
+from hvexport.graph.evaluate import Feeds, evaluator
+from hvexport.graph.files import file_bytes
 from hvexport.runtime.metrics import relative_error
 from hvexport.runtime.sessions import SessionError, open_session
 
@@ -68,7 +69,7 @@ def _search(
         model = failing({value.name or "" for value in pins})
         try:
             expected = evaluator(reference, list(pins))(feeds)
-            got = open_session(target, serialize(model), settings=settings).run(feeds)
+            got = open_session(target, file_bytes(model), settings=settings).run(feeds)
         except SessionError as error:
             return place_in_message(model, str(error))
         for (value, place), right in zip(pins.items(), expected, strict=True):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from hvexport.graph.evaluate import file_bytes
+from hvexport.graph.files import file_bytes
 from hvexport.jobs.candidates import Entry, Judge
 from hvexport.jobs.frames import accept_frames
 from hvexport.jobs.parity import check

@@ -5,16 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx_ir as ir
-
-from hvexport.capture.places import LINE
 from hvexport.jobs.trials import Trial
-from hvexport.runtime.errors import InputError
 from hvexport.runtime.metrics import Budget, judge
 from hvexport.runtime.sessions import SessionError, open_session
 
 CPU_TARGETS = ("onnxruntime", "openvino")
-_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
 @dataclass(frozen=True)
@@ -25,20 +20,6 @@ class Parity:
     error: float
     failure: str | None = None
     trial: Trial | None = None
-
-
-def file_bytes(model: ir.Model) -> bytes:
-    """The model as a self-contained file, without the source lines that the locator uses."""
-    tensors = (value.const_value for value in model.graph.initializers.values())
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_FILE:
-        raise InputError("the weights pass 2 GB, which is the most that one ONNX file can hold")
-    proto = ir.to_proto(model)
-    for node in proto.graph.node:
-        kept = [(entry.key, entry.value) for entry in node.metadata_props if entry.key != LINE]
-        del node.metadata_props[:]
-        for key, value in kept:
-            node.metadata_props.add(key=key, value=value)
-    return bytes(proto.SerializeToString())
 
 
 def check(target: str, model: Path | bytes, trials: Sequence[Trial], budget: Budget) -> Parity:

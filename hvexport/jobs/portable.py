@@ -11,12 +11,13 @@ from hvexport.capture.places import Place
 from hvexport.capture.source import Source
 from hvexport.capture.trace import Capture, Size, capture
 from hvexport.graph.edit import Array
+from hvexport.graph.files import file_bytes
 from hvexport.graph.shapes import infer_shapes
 from hvexport.jobs import trials as planning
 from hvexport.jobs.locate import divergence_in_stage, first_divergence, place_in_message
 from hvexport.jobs.locate_capture import divergence_in_capture
 from hvexport.jobs.metadata import describe
-from hvexport.jobs.parity import CPU_TARGETS, Parity, check, file_bytes
+from hvexport.jobs.parity import CPU_TARGETS, Parity, check
 from hvexport.jobs.trials import Trial
 from hvexport.rewrites.pipeline import Rewrite, apply_rewrite, pipeline
 from hvexport.runtime.errors import CheckFailed, HvexportError, InputError

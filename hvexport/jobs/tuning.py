@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hvexport.graph.edit import Array
-from hvexport.graph.evaluate import serialize
+from hvexport.graph.files import file_bytes
 from hvexport.jobs.variants import GRAPH, Variant, Workshop
 from hvexport.quantize.placement import price_of_error
 from hvexport.quantize.simulation import simulate
@@ -83,7 +83,7 @@ class Tuner:
         for index, variant in enumerate(variants):
             if variant is None:
                 continue
-            content = serialize(variant.model)
+            content = file_bytes(variant.model)
             if (mark := (hashlib.sha256(content).digest(), str(variant.settings))) in seen:
                 continue
             seen.add(mark)
@@ -116,7 +116,7 @@ class Tuner:
             return variant
         best, least = variant, math.inf
         while True:
-            session = self._open(variant, serialize(variant.model))
+            session = self._open(variant, file_bytes(variant.model))
             strain = self._strain(variant, session, _PHOTOS_TO_SEARCH)
             if strain < least:
                 best, least = variant, strain

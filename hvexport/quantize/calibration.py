@@ -15,7 +15,6 @@ from hvexport.quantize.sites import Site, find_sites
 from hvexport.quantize.statistics import Moments, gather
 from hvexport.runtime.progress import log
 
-
 _SITES_REFINED = 12
 _WORTH_REFINING = 0.01
 _CLIPPING_WEIGHTS = (8.0, 1.0, 128.0)

@@ -14,7 +14,7 @@ Method = Literal["error", "minmax", "percentile", "entropy"]
 class Criterion:
     method: Method = "error"
     clipping_weight: float = 8.0
-    """Clipping hurts more than its square says: it always errs one way, on the strongest signals."""
+    """Clipping hurts more than its square says: it errs one way, on the strongest signals."""
 
 
 _PERCENTILE = 0.9999
@@ -77,7 +77,7 @@ def choose_range(
 
 def _least_divergent(grid: Tensor, mass: Tensor, lows: Tensor, highs: Tensor) -> int:
     """The range whose levels lose the least information (Migacz, 2017)."""
-    divergences = []
+    divergences: list[Tensor] = []
     for low, high in zip(lows, highs, strict=True):
         inside = (grid >= low) & (grid <= high)
         if inside.sum() < 256 and divergences:

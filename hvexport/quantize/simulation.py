@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from hvexport.graph.edit import Emitter, attribute, constant, nodes, operands, redirect, replace
-from hvexport.graph.evaluate import serialize
+from hvexport.graph.files import file_bytes
 from hvexport.quantize.half import FLOAT, HALF
 from hvexport.runtime.sessions import Session, open_session
 
@@ -37,7 +37,7 @@ def simulate(content: bytes, threads: int | None = None) -> Session:
     graph.sort()
     RemoveUnusedNodesPass()(model)
     settings = {"graph_optimization_level": "ORT_DISABLE_ALL"}
-    return open_session("onnxruntime", serialize(model), threads=threads, settings=settings)
+    return open_session("onnxruntime", file_bytes(model), threads=threads, settings=settings)
 
 
 def _fold_weights(node: ir.Node) -> None:

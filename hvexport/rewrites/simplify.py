@@ -32,7 +32,8 @@ def tidy(model: ir.Model) -> int:
     """Shares equal constants and equal nodes, and drops what is unused."""
     before = len(model.graph)
     common.RemoveUnusedNodesPass()(model)
-    common.DeduplicateInitializersPass(size_limit=1 << 20)(model)
+    if not any(value.is_initializer() for value in model.graph.outputs):  # or it warns of them
+        common.DeduplicateInitializersPass(size_limit=1 << 20)(model)
     common.CommonSubexpressionEliminationPass()(model)
     return before - len(model.graph)
 

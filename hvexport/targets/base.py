@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from hvexport.graph.evaluate import file_bytes
+from hvexport.graph.files import file_bytes
 from hvexport.quantize.placement import Rules
 from hvexport.quantize.plan import Integers
 

@@ -59,7 +59,9 @@ class OnnxRuntime(Target):
     def lower(self, model: ir.Model, form: Form, integers: Mapping[str, Integers]) -> None:
         if not form:  # FP16 is for other providers, which want the standard operators
             return
-        style = LayoutStyle(form["pointwise"], rows_outermost=form["heads"] == "in place")
+        style = LayoutStyle(
+            form["pointwise"], rows_outermost=form["heads"] == "in place", leading_one=False
+        )
         resample_by_matrices(model)
         max_pool_by_reduction(model)
         if integers:

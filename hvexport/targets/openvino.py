@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import openvino as ov
 
-from hvexport.graph.evaluate import file_bytes
+from hvexport.graph.files import file_bytes
 from hvexport.quantize.encodings import Encoding
 from hvexport.quantize.placement import Rules
 from hvexport.quantize.plan import Integers
@@ -54,7 +54,7 @@ class OpenVino(Target):
         if form["averages"] == "matrix":
             resample_by_matrices(model)
             max_pool_by_reduction(model)
-        restructure(model, LayoutStyle(form["pointwise"], leading_one=True))
+        restructure(model, LayoutStyle(form["pointwise"]))
         mean_by_matrix(model)
         finish_before_transposing(model)
         insert_qdq(model, integers, signed=False)

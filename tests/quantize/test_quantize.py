@@ -9,7 +9,7 @@ from graphs import graph, random, run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvexport.graph.evaluate import serialize
+from hvexport.graph.files import file_bytes
 from hvexport.graph.shapes import infer_shapes
 from hvexport.quantize.calibration import Techniques, calibrate
 from hvexport.quantize.placement import placements
@@ -122,7 +122,7 @@ def test_int8_is_right_on_avx2_without_vnni(tmp_path):
 
     for paired in (True, False):
         result = lowered(model, "openvino", Techniques(equalise=False), paired, bright)
-        (tmp_path / f"{paired}.onnx").write_bytes(serialize(result))
+        (tmp_path / f"{paired}.onnx").write_bytes(file_bytes(result))
     np.savez(tmp_path / "case.npz", **bright("unseen"), **run(model, bright("unseen")))
     script = """import numpy, pathlib
 from hvexport.runtime.metrics import relative_error

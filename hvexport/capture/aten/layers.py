@@ -162,3 +162,10 @@ def attention(
     if mask is not None:
         scores = op("Add", scores, mask)
     return op("MatMul", op("Softmax", scores, axis=-1), value)
+
+
+@translates("amax", "amin")
+def extreme_of_all(call: Call, x: ir.Value, axes: list[int], keep: bool) -> ir.Value | None:
+    """The stock translation insists on being given axes."""
+    op_type = "ReduceMax" if "amax" in str(call.target) else "ReduceMin"
+    return None if axes else call(op_type, x, keepdims=int(keep))

@@ -30,7 +30,7 @@ def spell_out_resizes(model: ir.Model) -> int:
             continue
         emit, result = Emitter(node), x
         for axis, span in spans.items():
-            result = axes.resample(emit, result, axis, _weights(model, node, *span))
+            result = axes.resample(emit, result, axis, axis_weights(model, node, *span))
         replace(node.outputs[0], result)
         changes += 1
     return changes
@@ -78,7 +78,7 @@ def _is_ordinary(node: ir.Node, spans: dict[int, Span]) -> bool:
     return coordinates in ("half_pixel", "align_corners")
 
 
-def _weights(model: ir.Model, node: ir.Node, old: int, new: int, scale: float | None) -> Array:
+def axis_weights(model: ir.Model, node: ir.Node, old: int, new: int, scale: float | None) -> Array:
     x = ir.val("x", ir.DataType.FLOAT, (1, old, 1, old))
     settings = {name: value for name, value in attributes(node).items() if name != "axes"}
     target = np.array([1, old, 1, new]) if scale is None else np.array([1, 1, 1, scale], np.float32)

@@ -26,7 +26,7 @@ class LayoutStyle:
     rows_outermost: bool = False
     """Attention reads (tokens, windows, heads, channels) through a Transpose, for a target that
     can do so in place. Heads then never move."""
-    leading_one: bool = False
+    leading_one: bool = True
     """Tokens are (1, rows, channels) rather than (rows, channels)."""
 
 

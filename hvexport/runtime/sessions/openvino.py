@@ -1,5 +1,7 @@
 """Running a model on OpenVINO."""
 
+import os
+import re
 import statistics
 import threading
 from collections import defaultdict
@@ -31,6 +33,10 @@ def devices() -> list[str]:
 def precisions(device: str = "CPU") -> list[str]:
     """The precisions that `device` has native kernels for."""
     offered = core().get_property(device, "OPTIMIZATION_CAPABILITIES")
+    # It goes on offering 16-bit kernels under a cap that forbids them, and then crashes.
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() if device == "CPU" else ""
+    if re.fullmatch("SSE41|AVX|AVX2|AVX2_VNNI|AVX512_CORE|AVX512_CORE_VNNI", cap):
+        offered = set(offered) - {"FP16", "BF16"}
     return [name for name in ("fp32", "fp16", "bf16", "int8") if name.upper() in offered]
 
 
@@ -63,8 +69,8 @@ class OpenVinoSession(Session):
             self._compiled = core().compile_model(core().read_model(model), device, config)
         self._request = self._compiled.create_infer_request()
         self._busy = threading.Lock()
-        self.input_names = [_name(port) for port in self._compiled.inputs]
         self.output_names = [_name(port) for port in self._compiled.outputs]
+        self.input_names = [_name(port, self.output_names) for port in self._compiled.inputs]
         self.facts = {
             "version": VERSION,
             "device": device,
@@ -123,10 +129,12 @@ def _device(device: str | None) -> str:
     )
 
 
-def _name(port: Any) -> str:
-    """The ONNX name. A tensor also keeps the names of any that were merged into it."""
+def _name(port: Any, taken: Sequence[str] = ()) -> str:
+    """The ONNX name. A tensor also keeps the names of any that were merged into it, such as an
+    output that is the input itself."""
     declared = port.get_node().get_friendly_name().split("/sink_port")[0]
-    return str(declared if declared in port.get_names() else port.get_any_name())
+    names = port.get_names().difference(taken) or port.get_names()
+    return str(declared if declared in names else min(names))
 
 
 def _precision(element_type: str) -> str:

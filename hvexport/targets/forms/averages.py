@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from hvexport.graph.edit import Array, Emitter, attribute, constant, nodes, operand, replace
 from hvexport.graph.shapes import BATCH, dims, known_dims, reshape
-from hvexport.rewrites.exact.resize import _weights as axis_weights
+from hvexport.rewrites.exact.resize import axis_weights
 
 _LONGEST_SIDE = 32
 

@@ -27,6 +27,8 @@ _KEEP_LEVELS = ("Reshape", "Transpose", "Gather", "MaxPool")
 def quantize_early(model: ir.Model) -> int:
     """For Q/DQ pairs with one scale, which commute with whatever only selects elements."""
     moved = 0
+    for transpose in nodes(model.graph, "Transpose"):
+        _give_each_reader_its_own(transpose)
     for quantize in nodes(model.graph, "QuantizeLinear"):
         dequantize = sole_consumer(quantize.outputs[0], "DequantizeLinear")
         first, value = None, operands(quantize)[0]
@@ -43,6 +45,15 @@ def quantize_early(model: ir.Model) -> int:
         replace(dequantize.outputs[0], operands(quantize)[0])
         moved += 1
     return moved
+
+
+def _give_each_reader_its_own(transpose: ir.Node) -> None:
+    """A map that several convolutions read is transposed for free only if each has it alone."""
+    source, uses = operands(transpose)[0], list(transpose.outputs[0].uses())
+    if tuple(attribute(transpose, "perm", ())) == (0, 3, 1, 2):
+        for reader, index in uses[1:]:
+            emit = Emitter(transpose)
+            reader.replace_input_with(index, emit("Transpose", source, **attributes(transpose)))
 
 
 def finish_before_transposing(model: ir.Model) -> int:

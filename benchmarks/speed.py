@@ -1,0 +1,164 @@
+"""Races what `hvexport build` picks against every stock recipe, in one process a model.
+
+    python benchmarks/speed.py DATA [CASE...]
+
+The figure to beat is the fastest stock file on the same runtime that is within the budget.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from cases import CASES, HEADLINE, WIDER, markdown
+
+TARGETS = ("onnxruntime", "openvino")
+FINALISTS = 3
+SIDE = 1024
+
+
+def peak_rate(threads):
+    """Multiply-adds a millisecond in one large INT8 product: the arithmetic floor."""
+    from onnx import numpy_helper, parser
+
+    from hvexport.runtime.sessions import open_session
+    from hvexport.runtime.timing import race
+
+    model = parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 20]>
+        g (uint8[{SIDE},{SIDE}] x) => (int32[{SIDE},{SIDE}] y) {{ y = MatMulInteger(x, w) }}"""
+    )
+    model.graph.initializer.append(numpy_helper.from_array(np.ones((SIDE, SIDE), np.int8), "w"))
+    session = open_session("onnxruntime", model.SerializeToString(), threads=threads)
+    call = partial(session.infer, [np.ones((SIDE, SIDE), np.uint8)])
+    return SIDE**3 / race({"peak": call}, 1)["peak"].quantiles_ms[2]
+
+
+def measure(name, data, work, seconds):
+    import onnx_ir as ir
+    from stock import StockTools
+
+    import hvexport
+    from hvexport.capture.source import open_source
+    from hvexport.graph.shapes import infer_shapes
+    from hvexport.options import ModelOptions
+    from hvexport.quantize.sites import total_multiply_adds
+    from hvexport.runtime.bundle import Bundle
+    from hvexport.runtime.dataset import open_samples
+    from hvexport.runtime.judging import compare
+    from hvexport.runtime.timing import race
+
+    case, folder = CASES[name], work / name
+    options, photos = case.model_options(data), case.folders(data)
+    start = time.perf_counter()
+    bundle = Bundle(
+        hvexport.build(case.model, folder / "bundle", threads=case.threads, **options, **photos)
+    )
+    build_seconds, manifest = time.perf_counter() - start, bundle.manifest
+    with open_source(case.model, ModelOptions(**options)) as source:
+        calibration, val = (
+            open_samples(p, source.inputs, source.preprocessing) for p in photos.values()
+        )
+        batches = [feeds for feeds, _ in calibration.batches(manifest.batch)]
+        tools = StockTools(source, batches, folder / "stock")
+        stock = {(t, label): (exact, s) for t, label, exact, s in tools.sessions(case.threads)}
+        inputs = list(batches[0].values())
+        first = race({key: partial(s.infer, inputs) for key, (_, s) in stock.items()}, 0)
+
+        def within_budget(key):
+            def run(feeds):
+                return dict(
+                    zip(source.outputs, stock[key][1].infer(list(feeds.values())), strict=True)
+                )
+
+            found = compare(reference, {"stock": run}, val, manifest.batch, None, source.trained)
+            return found["stock"].verdict("int8", manifest.budget).passed
+
+        reference = bundle.open(next(c for c in manifest.kept if c.name == "fp32")).run
+        contenders = {}
+        for target in TARGETS:
+            ranked = sorted((k for k in stock if k[0] == target), key=lambda k: first[k].p50_ms)
+            passing = filter(within_budget, ranked)
+            keys = [key for key, _ in zip(passing, range(FINALISTS), strict=False)]
+            keys += [key for key in ranked if stock[key][0]][:2]
+            contenders |= {key: partial(stock[key][1].infer, inputs) for key in keys}
+            ours = hvexport.load(bundle.folder, target=target, threads=case.threads)
+            exact = next(c for c in bundle.candidates([target]) if c.name == "fp32")
+            contenders[target, "ours"] = partial(ours, *inputs)
+            contenders[target, "ours in fp32"] = partial(
+                bundle.open(exact, case.threads).infer, inputs
+            )
+    times = {key: latency.p50_ms for key, latency in race(contenders, seconds).items()}
+    portable = ir.load(bundle.path("model.onnx"))
+    infer_shapes(portable)
+    result = {"build_s": build_seconds}
+    result["floor_ms"] = total_multiply_adds(portable.graph) / peak_rate(case.threads)
+    for target in TARGETS:
+        peers = {key[1]: ms for key, ms in times.items() if key in stock and key[0] == target}
+        chosen = next(c for c in bundle.candidates([target]) if manifest.is_selected(c))
+        result[target] = {
+            "ms": times[target, "ours"],
+            "precision": chosen.shown_precision,
+            "error": chosen.accuracy.error,
+            "stock": min(peers, key=peers.get),
+            "stock_ms": min(peers.values()),
+            "fp32_ms": times[target, "ours in fp32"],
+            "stock_fp32_ms": min(ms for label, ms in peers.items() if stock[target, label][0]),
+        }
+    return result
+
+
+def table(results):
+    rows = []
+    for target in TARGETS:
+        for name, result in results.items():
+            own = result[target]
+            rows.append(
+                [
+                    *(name, target, f"{own['ms']:.1f} ({own['precision']})"),
+                    f"{own['stock_ms']:.1f} ({own['stock']})",
+                    f"**{own['stock_ms'] / own['ms']:.2f}x**",
+                    f"{own['stock_fp32_ms'] / own['fp32_ms']:.2f}x",
+                    f"{own['ms'] / result['floor_ms']:.1f}x",
+                    f"{own['error']:.3f}",
+                ]
+            )
+    headings = ["model", "runtime", "hvexport ms", "best stock ms", "speed-up", "FP32 against FP32"]
+    text = markdown([*headings, "over the floor", "logit error"], rows)
+    references = [results[name] for name in list(HEADLINE)[:3] if name in results]
+    for target in TARGETS if len(references) == 3 else ():
+        mean = statistics.geometric_mean(
+            r[target]["stock_ms"] / r[target]["ms"] for r in references
+        )
+        text += f"\n\nGeometric mean of the three reference models on {target}: {mean:.2f}x"
+    return text
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument(
+        "cases", nargs="*", default=list(HEADLINE), help=f"or any of {', '.join(WIDER)}"
+    )
+    parser.add_argument("--work", type=Path, default=Path("out/speed"))
+    parser.add_argument("--seconds", type=float, default=30, help="of the final race")
+    parser.add_argument("--alone", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    names = list(WIDER) if args.cases == ["wider"] else args.cases
+    for name in names:
+        if args.alone:
+            result = measure(name, args.data, args.work, args.seconds)
+            (args.work / f"{name}.json").write_text(json.dumps(result))
+        else:
+            settings = ["--work", args.work, "--seconds", str(args.seconds), "--alone"]
+            subprocess.run([sys.executable, __file__, args.data, name, *settings], check=True)
+    print(table({name: json.loads((args.work / f"{name}.json").read_text()) for name in names}))
+
+
+if __name__ == "__main__":
+    main()

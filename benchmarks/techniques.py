@@ -1,0 +1,78 @@
+"""What each INT8 technique contributes: the logit error as they are switched on one by one.
+
+python benchmarks/techniques.py DATA [CASE...]
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from cases import CASES, markdown
+
+from hvexport.capture.source import open_source
+from hvexport.graph.files import file_bytes
+from hvexport.graph.shapes import infer_shapes
+from hvexport.jobs.portable import make_portable
+from hvexport.options import ModelOptions
+from hvexport.quantize.calibration import Techniques, calibrate
+from hvexport.quantize.placement import placements
+from hvexport.runtime.dataset import open_samples
+from hvexport.runtime.judging import compare
+from hvexport.runtime.metrics import Budget
+from hvexport.runtime.sessions import open_session
+from hvexport.targets import TARGETS
+
+TARGET = TARGETS["openvino"]
+NOTHING = Techniques("minmax", equalise=False, compensate=False, correct_bias=False)
+STEPS = {
+    "min-max ranges, nearest rounding": {},
+    "+ range search": {"ranges": "error"},
+    "+ per-channel shift and scale": {"equalise": True},
+    "+ bias correction": {"correct_bias": True},
+    "+ error-compensating rounding": {"compensate": True},
+}
+MIXED = "+ placement by error against time (the default)"
+
+
+def session(calibration, encodings):
+    model, integers = calibration.quantized(encodings, paired=True)
+    infer_shapes(model)
+    TARGET.lower(model, TARGET.usual_form("int8"), integers)
+    return open_session(TARGET.name, file_bytes(model)).run
+
+
+def errors(case, data):
+    with open_source(case.model, ModelOptions(**case.model_options(data))) as source:
+        photos, val = (
+            open_samples(folder, source.inputs, source.preprocessing)
+            for folder in case.folders(data).values()
+        )
+        model, batches = make_portable(source).model, list(photos.shuffled())
+        runs, techniques, calibration = {}, NOTHING, None
+        for label, change in STEPS.items():
+            techniques = replace(techniques, **change)
+            if calibration is None or change.keys() & {"ranges", "equalise"}:
+                calibration = calibrate(model, batches, batches[:16], techniques)
+            calibration = replace(calibration, techniques=techniques, _rounded={})
+            best = {
+                k: min(s.unsigned, key=lambda e: e.noise) for k, s in calibration.summaries.items()
+            }
+            runs[label] = session(calibration, best)
+        calibration = calibrate(model, batches, batches[:16], Techniques())
+        placement = next(placements(calibration, TARGET.rules, Budget().int8_error))
+        runs[MIXED] = session(calibration, placement.encodings)
+        found = compare(source.run, runs, val, 1, None, classes=False)
+    return [comparison.verdict("int8", Budget()).error for comparison in found.values()]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cases", nargs="*", default=["swin-t", "deit-t", "efficientnet-b0"])
+    args = parser.parse_args()
+    columns = [[f"{error:.3f}" for error in errors(CASES[name], args.data)] for name in args.cases]
+    print(markdown(["", *args.cases], list(map(list, zip([*STEPS, MIXED], *columns, strict=True)))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""A graph as the bytes of an ONNX file."""
+
+import onnx_ir as ir
+
+from hvexport.runtime.errors import InputError
+
+LINE = "hvexport.line"
+"""Node metadata: where in the user's code it came from, as `file.py:12`. No folder is stored."""
+
+_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+
+
+def file_bytes(model: ir.Model) -> bytes:
+    """The model as a self-contained file, without the source lines that the locator uses."""
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_FILE:
+        raise InputError("the weights pass 2 GB, which is the most that one ONNX file can hold")
+    proto = ir.to_proto(model)
+    for node in proto.graph.node:
+        kept = [(entry.key, entry.value) for entry in node.metadata_props if entry.key != LINE]
+        del node.metadata_props[:]
+        for key, value in kept:
+            node.metadata_props.add(key=key, value=value)
+    return bytes(proto.SerializeToString())
