@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -39,7 +40,8 @@ class StockTools:
     def sessions(self, threads: int):
         """(target, name, whether it is true FP32, session) for every way to run every file."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        logging.getLogger("nncf").setLevel(logging.ERROR)
+        logging.disable(logging.WARNING)
+        warnings.simplefilter("ignore")
         for name, write in self._recipes().items():
             file, is_float = self.folder / name, "int8" not in name
             try:

@@ -134,7 +134,7 @@ def _name(port: Any, taken: Sequence[str] = ()) -> str:
     output that is the input itself."""
     declared = port.get_node().get_friendly_name().split("/sink_port")[0]
     names = port.get_names().difference(taken) or port.get_names()
-    return str(declared if declared in names else min(names))
+    return str(declared if declared in names else min(names, default=declared))
 
 
 def _precision(element_type: str) -> str:

@@ -1,0 +1,39 @@
+"""The reference models, exported and built for real."""
+
+import pytest
+
+import hvexport
+from hvexport.zoo.catalog import CATALOG
+
+SMALL = ("mixformer-b1", "transcnn-small", "hat-net-tiny")
+MODELS = [pytest.param(name, marks=[pytest.mark.slow] * (name not in SMALL)) for name in CATALOG]
+
+
+def assert_exact_at_low_rank(name, folder, **options):
+    graph = hvexport.export_onnx(name, folder / "model.onnx", **options).graph
+    assert not graph.skipped and graph.after.rank <= 5 < graph.before.rank
+    assert set(graph.errors) == {"onnxruntime", "openvino"} and max(graph.errors.values()) < 1e-4
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_export(name, tmp_path):
+    assert_exact_at_low_rank(name, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CATALOG)
+def test_export_with_a_dynamic_batch(name, tmp_path):
+    assert_exact_at_low_rank(name, tmp_path, batch="dynamic")
+
+
+def test_export_with_padded_windows(tmp_path):
+    assert_exact_at_low_rank("mixformer-b1", tmp_path, size="256x320")
+
+
+@pytest.mark.parametrize(("name", "batch"), list(zip(SMALL, (1, 1, "dynamic"), strict=True)))
+def test_tensorrt_engines(name, batch, tmp_path):
+    precisions = ["fp32", "fp16", "int8"]
+    built = hvexport.build(name, tmp_path / "b", target="tensorrt", precision=precisions, batch=batch)
+    assert [item.name for item in built.manifest.kept] == precisions
+    assert all(item.files[1].endswith(".engine") for item in built.manifest.kept)
+    assert built.manifest.kept[-1].int8_share > 0.5
