@@ -157,7 +157,8 @@ def main():
         else:
             settings = ["--work", args.work, "--seconds", str(args.seconds), "--alone"]
             subprocess.run([sys.executable, __file__, args.data, name, *settings], check=True)
-    print(table({name: json.loads((args.work / f"{name}.json").read_text()) for name in names}))
+    if not args.alone:
+        print(table({name: json.loads((args.work / f"{name}.json").read_text()) for name in names}))
 
 
 if __name__ == "__main__":

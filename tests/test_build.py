@@ -98,7 +98,7 @@ def test_auto_selects_the_fastest_that_passes(build):
     manifest = build(targets=["openvino"]).manifest
     times = {item.name: item.latency.p50_ms for item in manifest.kept}
     assert {"fp32", "int8"} <= set(times)
-    assert times[manifest.selected["openvino"].candidate] <= min(times.values()) / 0.96
+    assert times[manifest.selected["openvino"].candidate] == min(times.values())
 
 
 def test_auto_rejects_what_misses_the_budget(build):

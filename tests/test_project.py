@@ -11,7 +11,20 @@ import hybrids
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "runtime report options zoo graph rewrites capture quantize targets jobs testing cli".split()
+LAYERS = [
+    "runtime",
+    "report",
+    "options",
+    "zoo",
+    "graph",
+    "rewrites",
+    "capture",
+    "quantize",
+    "targets",
+    "jobs",
+    "testing",
+    "cli",
+]
 
 
 def imports(file):
@@ -44,7 +57,11 @@ def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("calibration/*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / name if name else page
-            assert linked.exists() and (not anchor or anchor in anchors(linked)), (page, name, anchor)
+            assert linked.exists() and (not anchor or anchor in anchors(linked)), (
+                page,
+                name,
+                anchor,
+            )
 
 
 def test_the_readmes_commands_work(tmp_path):
@@ -56,5 +73,7 @@ def test_the_readmes_commands_work(tmp_path):
     assert len(commands) >= 3 and examples
     runs = [["-m", "hvexport", *shlex.split(line, comments=True)] for line in commands]
     for arguments in [*runs, *(["-c", example] for example in examples)]:
-        done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True
+        )
         assert done.returncode == 0, (arguments, done.stderr)

@@ -33,7 +33,9 @@ def test_export_with_padded_windows(tmp_path):
 @pytest.mark.parametrize(("name", "batch"), list(zip(SMALL, (1, 1, "dynamic"), strict=True)))
 def test_tensorrt_engines(name, batch, tmp_path):
     precisions = ["fp32", "fp16", "int8"]
-    built = hvexport.build(name, tmp_path / "b", target="tensorrt", precision=precisions, batch=batch)
+    built = hvexport.build(
+        name, tmp_path / "b", target="tensorrt", precision=precisions, batch=batch
+    )
     assert [item.name for item in built.manifest.kept] == precisions
     assert all(item.files[1].endswith(".engine") for item in built.manifest.kept)
     assert built.manifest.kept[-1].int8_share > 0.5

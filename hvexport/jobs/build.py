@@ -36,7 +36,6 @@ from hvexport.runtime.timing import race
 from hvexport.targets import TARGETS, Target
 
 _RACE_SECONDS_EACH = {"normal": 1.3, "high": 4.0}
-_CLEARLY_FASTER = 0.98
 
 
 @dataclass(frozen=True)
@@ -180,10 +179,7 @@ def _select(manifest: Manifest, target: str, options: BuildOptions) -> None:
     kept = [c for c in manifest.kept if c.target == target]
     eligible = [c for c in kept if c.name in options.named] or kept
     if all(candidate.latency for candidate in eligible):
-        best = eligible[0]
-        for candidate in eligible[1:]:  # from the most exact, so that a tie keeps the accuracy
-            if _ms(candidate) < _CLEARLY_FASTER * _ms(best):
-                best = candidate
+        best = min(eligible, key=_ms)
         if not options.named and best.name != "int8" and any(c.name == "int8" for c in kept):
             manifest.notes.append(f"{target}: INT8 is no faster here, so {best.name} is selected")
     else:

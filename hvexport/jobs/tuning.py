@@ -100,9 +100,10 @@ class Tuner:
         feeds = self._examples[0][0]
         calls = {index: partial(session.run, feeds) for index, session in sessions.items()}
         seconds = _SECONDS_EACH[self.options.effort] * len(calls)
-        for index, latency in race(calls, seconds).items():
-            costs[index] *= latency.quantiles_ms[5]  # the lower quartile, which noise moves least
-            log.debug("%s: %.2f ms, cost %.2f", variants[index].form, latency.p50_ms, costs[index])  # type: ignore[union-attr]
+        # Each round is a race of its own, since the machine's speed drifts between rounds.
+        rounds = np.log([latency.round_ms for latency in race(calls, seconds).values()])
+        for index, own in zip(calls, rounds, strict=True):
+            costs[index] *= float(np.exp(np.median(own - rounds.mean(axis=0))))
         return costs
 
     def _within_budget(self, variant: Variant) -> Variant:

@@ -15,7 +15,6 @@ from hvexport.targets.base import Form, Target
 from hvexport.targets.forms import restructure
 from hvexport.targets.forms.averages import mean_by_matrix, resample_by_matrices
 from hvexport.targets.forms.fused_kernels import (
-    approximate_gelus,
     fuse_product_transposes,
     fuse_silus,
     fuse_small_biases,
@@ -53,7 +52,7 @@ class OnnxRuntime(Target):
             "moves": ("transpose", "gather"),
         }
         if precision == "int8":
-            knobs |= {"depthwise": (True, False), "gelu": ("erf", "sigmoid")}
+            knobs["depthwise"] = (True, False)
         return {} if precision == "fp16" else knobs
 
     def lower(self, model: ir.Model, form: Form, integers: Mapping[str, Integers]) -> None:
@@ -71,8 +70,6 @@ class OnnxRuntime(Target):
         restructure(model, style, gather_transposes=form["moves"] == "gather")
         mean_by_matrix(model)
         norms_by_instance(model, rows_too=form["norms"] == "instance")
-        if form.get("gelu") == "sigmoid":
-            approximate_gelus(model)
         for step in (fuse_silus, fuse_small_biases, fuse_product_transposes, tidy):
             step(model)
 

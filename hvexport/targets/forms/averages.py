@@ -33,11 +33,11 @@ def resample_by_matrices(model: ir.Model) -> int:
         if matrices is None:
             continue
         emit, (down, across), value = Emitter(node), matrices, node.inputs[0]
-        # Height is the outer axis, so its product is one large matrix: do it on the larger map.
+        # The larger map is worked on row by row, so each thread keeps the rows that it has.
         if prod(after) > prod(before):
-            value = emit("MatMul", down, emit("MatMul", value, across.T))
-        else:
             value = emit("MatMul", emit("MatMul", down, value), across.T)
+        else:
+            value = emit("MatMul", down, emit("MatMul", value, across.T))
         replace(node.outputs[0], value)
         changes += 1
     return changes

@@ -2,21 +2,17 @@
 
 from math import prod
 
-import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.edit import (
     Emitter,
     attribute,
-    constant,
     nodes,
-    operand,
     operands,
     producer,
     replace,
-    sole_consumer,
 )
-from hvexport.graph.layers import is_activation_product, layers, set_constant
+from hvexport.graph.layers import is_activation_product, layers
 from hvexport.graph.ops import silu_of
 from hvexport.graph.shapes import dims, one_sample
 
@@ -24,14 +20,14 @@ DOMAIN = "com.microsoft"
 
 # Gemm copies the bias into its output on one thread, which pays only while that output is small.
 _LARGEST_GEMM_OUTPUT = 16384
-_GELU_SLOPE = np.float32(1.702)
 
 
 def fuse_silus(model: ir.Model) -> int:
     fused = 0
     for sigmoid in nodes(model.graph, "Sigmoid"):
         if mul := silu_of(operands(sigmoid)[0]):
-            _silu(sigmoid, mul.outputs[0])
+            silu = Emitter(mul)("QuickGelu", sigmoid.inputs[0], domain=DOMAIN, alpha=1.0)
+            replace(mul.outputs[0], silu)
             fused += 1
     return fused
 
@@ -65,29 +61,3 @@ def fuse_product_transposes(model: ir.Model) -> int:
             replace(node.outputs[0], Emitter(node)("FusedMatMul", *inputs, domain=DOMAIN, **flags))
             fused += 1
     return fused
-
-
-def approximate_gelus(model: ir.Model) -> int:
-    """GELU(x) as SiLU(1.702 x) / 1.702, between two integer kernels whose scales take the factors.
-
-    It is off by at most 0.02, about one 8-bit step, and takes a third of the time.
-    """
-    changed = 0
-    for gelu in nodes(model.graph, "Gelu"):
-        before, result = operands(gelu)[0].producer(), gelu.outputs[0]
-        while reshape := sole_consumer(result, "Reshape"):
-            result = reshape.outputs[0]
-        after = sole_consumer(result, "QuantizeLinear")
-        if before is None or after is None or not sole_consumer(before.outputs[0]):
-            continue
-        scaled = {"MatMulIntegerToFloat": (2, 6), "DequantizeLinear": (1,)}.get(before.op_type)
-        if scaled:
-            for node, index in ((after, 1), *((before, index) for index in scaled)):
-                set_constant(node, index, np.asarray(constant(operand(node, index))) * _GELU_SLOPE)
-            _silu(gelu, gelu.outputs[0])
-            changed += 1
-    return changed
-
-
-def _silu(first: ir.Node, result: ir.Value) -> None:
-    replace(result, Emitter(first)("QuickGelu", first.inputs[0], domain=DOMAIN, alpha=1.0))
