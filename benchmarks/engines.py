@@ -1,6 +1,6 @@
-"""Builds TensorRT engines in FP32, FP16 and INT8 for every reference model and Swin-T, untrained.
+"""Builds TensorRT engines in FP32 and FP16 for every reference model and Swin-T, untrained.
 
-python benchmarks/engines.py [MODEL...]
+python benchmarks/engines.py [--int8] [MODEL...]
 """
 
 import sys
@@ -12,7 +12,7 @@ from cases import markdown
 import hvexport
 from hvexport.zoo.catalog import CATALOG
 
-PRECISIONS = ("fp32", "fp16", "int8")
+PRECISIONS = ["fp32", "fp16", *["int8"] * ("--int8" in sys.argv)]
 
 
 def row(model):
@@ -28,7 +28,8 @@ def row(model):
 
 
 if __name__ == "__main__":
-    models = sys.argv[1:] or [*CATALOG, "timm:swin_tiny_patch4_window7_224"]
+    models = [name for name in sys.argv[1:] if name != "--int8"]
+    models = models or [*CATALOG, "timm:swin_tiny_patch4_window7_224"]
     print(
         markdown(["model", *(f"{name} engine MB" for name in PRECISIONS)], list(map(row, models)))
     )

@@ -58,6 +58,7 @@ class StockTools:
             for target, suffix, settings in ways:
                 with contextlib.suppress(SessionError):
                     session = open_session(target, file, threads=threads, settings=settings)
+                    session.infer([self.example.numpy()])
                     yield target, file.stem + suffix, is_float and not suffix, session
 
     def _recipes(self):

@@ -234,3 +234,13 @@ def test_expected_changes_follows_the_real_rate():
     real = np.mean(scores.argmax(1) != noisy.argmax(1))
     assert expected_changes(noisy[:300], scores[:300]) == pytest.approx(real, rel=0.4)
     assert expected_changes(scores, scores) == 0
+
+
+def test_a_dynamic_size_has_integer_kernels_too(build):
+    layers = (torch.nn.Conv2d(3, 16, 3), torch.nn.Conv2d(16, 32, 1), torch.nn.Conv2d(32, 8, 3))
+    model = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1], torch.nn.ReLU(), layers[2])
+    result = build(model, dynamic_size=True, precision="int8", targets=CPU)
+    kinds = [node.op_type for node in onnx.load(result.path / "onnxruntime/int8.onnx").graph.node]
+    quantized = candidate(result, "onnxruntime/int8").layers
+    assert kinds.count("QLinearConv") == sum(layer.precision == "int8" for layer in quantized) > 0
+    assert hvexport.load(result)(np.zeros((1, 3, 20, 50), np.float32)).shape == (1, 8, 16, 46)

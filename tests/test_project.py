@@ -12,18 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "runtime",
-    "report",
-    "options",
-    "zoo",
-    "graph",
-    "rewrites",
-    "capture",
-    "quantize",
-    "targets",
-    "jobs",
-    "testing",
-    "cli",
+    *("runtime", "report", "options", "zoo", "graph", "rewrites", "capture", "quantize"),
+    *("targets", "jobs", "testing", "cli"),
 ]
 
 

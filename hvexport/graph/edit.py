@@ -10,6 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 
+KEY = "hvexport.layer"
+"""Node metadata: the PyTorch parameter that a layer's weights came from."""
+
 
 def constant(value: ir.Value | None) -> Array | None:
     """The array that `value` always holds, if it is an initializer or a Constant."""
@@ -105,6 +108,8 @@ class Emitter:
             name=fresh_name(self.graph, f"{module_of(self.anchor)}/{op_type}"),
             metadata_props=dict(self.anchor.metadata_props),
         )
+        if op_type not in ("Conv", "MatMul"):
+            node.metadata_props.pop(KEY, None)
         self.graph.insert_before(self.anchor, node)
         if domain:
             self.graph.opset_imports.setdefault(domain, 1)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.edit import (
+    KEY,
     Array,
     Emitter,
     attribute,
@@ -25,8 +26,8 @@ from hvexport.graph.edit import (
 from hvexport.graph.moves import unshaped
 from hvexport.graph.shapes import dims, one_sample
 
-KEY = "hvexport.layer"
-"""Node metadata: the PyTorch parameter that a layer's weights came from."""
+# With fewer channels, as in an image, gathering patches costs more than the convolution.
+_MIN_PATCH_CHANNELS = 8
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -116,6 +117,17 @@ class Layer:
         )
 
     @property
+    def can_be_matmul(self) -> bool:
+        """Whether layout can make it one: its patches must divide a map of known size."""
+        if not self.is_conv:
+            return True
+        sizes, (_, channels, *kernel) = dims(self.input), self.weight.shape
+        if sizes is None or len(kernel) != 2 or not self.is_matrix_product:
+            return False
+        divides = all(size % step == 0 for size, step in zip(sizes[2:], kernel, strict=True))
+        return divides and (prod(kernel) == 1 or channels >= _MIN_PATCH_CHANNELS)
+
+    @property
     def weight(self) -> Array:
         """(outputs, inputs per group, *kernel), for a MatMul too."""
         stored = constant(self.node.inputs[1])
@@ -131,8 +143,8 @@ class Layer:
     @property
     def multiply_adds(self) -> int:
         """For one sample; a size that is not known counts as one position."""
-        outputs = dims(self.output)
-        return prod(self.weight.shape[1:]) * (prod(one_sample(outputs or ())) or 1)
+        outputs = one_sample(dims(self.output) or self.weight.shape[:1])
+        return prod(self.weight.shape[1:]) * prod(outputs)
 
     def per_weight(self, per_input: Array) -> Array:
         """A figure for each input channel, shaped to broadcast against the weight."""

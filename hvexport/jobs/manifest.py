@@ -60,6 +60,10 @@ def describe_build(workshop: Workshop, model: ir.Model, entries: list[Entry]) ->
         notes.append("untrained: the latencies hold, and the answers mean nothing")
     if any(entry.candidate.checked == "unchecked" for entry in entries):
         notes.append("accuracy is unchecked: give --val, or run `hvexport verify --val`")
+    for item in (entry.candidate for entry in entries):
+        ran_in = item.facts.get("float_precision", item.precision)
+        if item.precision in ("fp16", "bf16") and ran_in != item.precision:
+            notes.append(f"{item.key}: this processor ran it in {ran_in}; verify on the device")
     if options.this_cpu_only:
         notes.append("INT8 is for this CPU alone: on AVX2 without VNNI it may saturate")
     return Manifest(

@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +20,18 @@ from hvexport.runtime.tensors import Feeds
 from hvexport.runtime.timing import race
 from hvexport.targets import Form, Target
 
-_SECONDS_EACH = {"normal": 0.9, "high": 3.0}
+_SECONDS_A_RACE = {"normal": 1.6, "high": 5.0}
 _PHOTOS_TO_COMPARE, _PHOTOS_TO_SEARCH = 12, 100
 _KEPT_OUTPUT_BYTES = 1 << 28
 _WORTH_A_CHANGE = 0.985
 # The search sees the calibration photos, and the verdict others, so it must leave room.
 _ROOM = 0.8
+
+
+class _Contender(NamedTuple):
+    variant: Variant
+    session: Session
+    handicap: float  # on its latency, for its error, at the price that placement pays
 
 
 class Tuner:
@@ -41,14 +46,16 @@ class Tuner:
         usual = {knob: values[0] for knob, values in knobs.items()}
         if (recorded := self.options.tuning.get(f"{target.name}/{precision}")) is not None:
             return self._replay(target, precision, usual, dict(recorded))
-        make = partial(self.workshop.variant, target, precision)
-        if not thorough:
-            knobs = {knob: values for knob, values in knobs.items() if knob == GRAPH}
-        changes = [{knob: value} for knob, values in knobs.items() for value in values[1:]]
+        first = self.workshop.variant(target, precision, usual)
+        if first is None:
+            return None
+        # The graph comes last, so that the plain export meets the best of the lowered forms.
+        tuned = [knob for knob in knobs if knob != GRAPH and thorough] + [GRAPH] * (GRAPH in knobs)
+        changes = [{knob: value} for knob in tuned for value in knobs[knob][1:]]
         if changes:
             log.info("tuning %s/%s", target.name, precision)
-        first = self._fastest(make, usual, changes) if changes else make(usual)
-        return None if first is None else self._within_budget(first)
+            first = self._fastest(first, changes)
+        return self._within_budget(first)
 
     def _replay(
         self, target: Target, precision: str, usual: Form, recorded: dict[str, Any]
@@ -60,51 +67,47 @@ class Tuner:
         known = {knob: value for knob, value in recorded.items() if value in knobs.get(knob, ())}
         return self.workshop.variant(target, precision, {**usual, **known}, retreat)
 
-    def _fastest(
-        self, make: Callable[[Form], Variant | None], usual: Form, changes: list[dict[str, Any]]
-    ) -> Variant | None:
-        """Tries each change alone, and then those that helped together."""
-        variants = [make({**usual, **change}) for change in ({}, *changes)]
-        costs = self._costs(variants)
-        ranked = sorted(range(1, len(variants)), key=lambda index: -costs[index])
-        helped = [index for index in ranked if costs[index] < costs[0] * _WORTH_A_CHANGE]
-        if not helped:
-            return variants[0]
-        together = {knob: v for i in helped for knob, v in changes[i - 1].items() if knob != GRAPH}
-        finalists = [variants[0], variants[helped[-1]], make({**usual, **together})]
-        costs = self._costs(finalists)
-        return finalists[int(np.argmin(costs))]
+    def _fastest(self, first: Variant, changes: list[dict[str, Any]]) -> Variant:
+        """Races each change against the best so far, so that only two models are ever loaded."""
+        seen: set[tuple[bytes, str]] = set()
+        best = self._contender(first, seen)
+        for change in changes:
+            form = {**(best.variant if best else first).form, **change}
+            rival = self._contender(
+                self.workshop.variant(first.target, first.precision, form), seen
+            )
+            if rival and (best is None or self._beats(rival, best)):
+                best = rival
+            del rival
+        return best.variant if best else first
 
-    def _costs(self, variants: list[Variant | None]) -> list[float]:
-        """Latency, raised by error at the price that placement pays. Infinite for a variant that
-        fails, or that is the same as an earlier one."""
-        sessions: dict[int, Session] = {}
-        seen, costs = set(), [math.inf] * len(variants)
-        for index, variant in enumerate(variants):
-            if variant is None:
-                continue
-            content = file_bytes(variant.model)
-            if (mark := (hashlib.sha256(content).digest(), str(variant.settings))) in seen:
-                continue
-            seen.add(mark)
-            try:
-                session = self._open(variant, content)
-                strain = self._strain(variant, session, _PHOTOS_TO_COMPARE)
-            except SessionError as error:
-                log.info("%s does not run: %s", dict(variant.form), error)
-                continue
-            if variant.precision != "fp32":
-                sessions[index], costs[index] = session, 1 + price_of_error(min(strain, 1e3))
-            elif strain <= 1:
-                sessions[index], costs[index] = session, 1.0
+    def _contender(
+        self, variant: Variant | None, seen: set[tuple[bytes, str]]
+    ) -> _Contender | None:
+        """None for a variant that fails, or that is the same as an earlier one."""
+        if variant is None:
+            return None
+        content = file_bytes(variant.model)
+        if (mark := (hashlib.sha256(content).digest(), str(variant.settings))) in seen:
+            return None
+        seen.add(mark)
+        try:
+            session = self._open(variant, content)
+            strain = self._strain(variant, session, _PHOTOS_TO_COMPARE)
+        except SessionError as error:
+            log.info("%s does not run: %s", dict(variant.form), error)
+            return None
+        if variant.precision == "fp32":
+            return _Contender(variant, session, 1.0) if strain <= 1 else None
+        return _Contender(variant, session, 1 + price_of_error(min(strain, 1e3)))
+
+    def _beats(self, rival: _Contender, best: _Contender) -> bool:
         feeds = self._examples[0][0]
-        calls = {index: partial(session.run, feeds) for index, session in sessions.items()}
-        seconds = _SECONDS_EACH[self.options.effort] * len(calls)
-        # Each round is a race of its own, since the machine's speed drifts between rounds.
-        rounds = np.log([latency.round_ms for latency in race(calls, seconds).values()])
-        for index, own in zip(calls, rounds, strict=True):
-            costs[index] *= float(np.exp(np.median(own - rounds.mean(axis=0))))
-        return costs
+        calls = {i: partial(own.session.run, feeds) for i, own in enumerate((rival, best))}
+        new, old = race(calls, _SECONDS_A_RACE[self.options.effort]).values()
+        # Round by round, since the machine's speed drifts between rounds.
+        ratio = np.median(np.divide(new.round_ms, old.round_ms))
+        return bool(ratio * rival.handicap < _WORTH_A_CHANGE * best.handicap)
 
     def _within_budget(self, variant: Variant) -> Variant:
         """Returns the worst layers to float, step by step, until the budget holds."""

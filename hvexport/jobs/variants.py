@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from hvexport.graph.edit import module_of
-from hvexport.graph.layers import KEY, layers
+from hvexport.graph.edit import KEY, module_of
+from hvexport.graph.layers import layers
 from hvexport.graph.shapes import infer_shapes
 from hvexport.jobs.build_options import BuildOptions
 from hvexport.jobs.evidence import Evidence
@@ -19,6 +19,7 @@ from hvexport.quantize.half import LIMITS, magnitudes, to_half
 from hvexport.quantize.placement import Placement, placements
 from hvexport.quantize.plan import Integers
 from hvexport.quantize.table import restore
+from hvexport.runtime.errors import CheckFailed
 from hvexport.runtime.manifest import LayerRecord
 from hvexport.runtime.progress import log, track
 from hvexport.targets import Form, Target
@@ -58,8 +59,12 @@ class Workshop:
         self.notes: list[str] = []
 
     @cached_property
-    def plain(self) -> ir.Model:
-        return self.portable.plain().model
+    def plain(self) -> ir.Model | None:
+        try:
+            return self.portable.plain().model
+        except CheckFailed as error:
+            self.notes.append(f"the plain export is wrong, so it was not timed: {error}")
+            return None
 
     @cached_property
     def calibration(self) -> Calibration:
@@ -109,7 +114,10 @@ class Workshop:
         elif retreat >= (len(LIMITS) if precision in target.half_in_graph else 1):
             return None
         else:
-            model = (self.plain if form.get(GRAPH) == "plain" else self.portable.model).clone()
+            start = self.plain if form.get(GRAPH) == "plain" else self.portable.model
+            if start is None:
+                return None
+            model = start.clone()
         if form.get(GRAPH, "lowered") == "lowered":
             target.lower(model, form, integers)
         floats, in_fp32 = form.get("floats", precision), set[str | None]()

@@ -11,7 +11,7 @@ from hvexport.graph.edit import Array, Emitter
 from hvexport.graph.layers import Layer
 from hvexport.quantize.encodings import Encoding, OutputBounds, Summary
 from hvexport.quantize.ranges import Range
-from hvexport.quantize.rounding import round_weights
+from hvexport.quantize.rounding import PAIR_LIMIT, largest_pair_sums, round_weights
 from hvexport.quantize.sites import Site, find_sites
 from hvexport.quantize.statistics import Moments
 from hvexport.rewrites.affines import fold_upstream
@@ -53,6 +53,11 @@ class Integers:
             for weight in (layer.weight, self.rounded.whole)
         )
         steps = np.where(now > 0, now / then.clip(min=1), self.rounded.steps).astype(np.float32)
+        # A layout that reorders the inputs makes new neighbours, which must not saturate either.
+        was_safe = largest_pair_sums(self.rounded.whole.astype(np.int32)) <= PAIR_LIMIT
+        sums = largest_pair_sums(layer.weight)
+        unsafe = was_safe & (np.rint(sums / steps) > PAIR_LIMIT)
+        steps[unsafe] = sums[unsafe] / (PAIR_LIMIT - 1)
         return np.rint(layer.weight / layer.per_output(steps)).astype(np.int8), steps
 
     def output_range(self, layer: Layer) -> Range:

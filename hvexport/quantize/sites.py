@@ -45,8 +45,8 @@ class Site:
 
     @property
     def is_conv(self) -> bool:
-        """Whether it stays a convolution on every target: it has groups or patches that overlap."""
-        return not self.layers[0].is_matrix_product
+        """Whether it stays a convolution on every target."""
+        return not self.layers[0].can_be_matmul
 
     @property
     def is_depthwise(self) -> bool:
@@ -94,7 +94,7 @@ def find_sites(graph: ir.Graph) -> list[Site]:
     for layer in layers(graph):
         if layer.weight.ndim in (2, 4) and layer.weight.shape[1] * layer.groups >= _MIN_CHANNELS:
             # Wider kernels each see other patches, so each needs statistics of its own.
-            pointwise = layer.is_matrix_product and not layer.is_strided
+            pointwise = layer.can_be_matmul and not layer.is_strided
             grouped[(layer.input, layer.is_conv) if pointwise else layer.node].append(layer)
     sites = [Site(tuple(group)) for group in grouped.values()]
     return [

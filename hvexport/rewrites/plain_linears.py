@@ -12,8 +12,8 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Emitter, attribute, constant, nodes, operand, operands, replace
-from hvexport.graph.layers import KEY, name_layers, set_constant
+from hvexport.graph.edit import KEY, Emitter, attribute, constant, nodes, operand, operands, replace
+from hvexport.graph.layers import name_layers, set_constant
 from hvexport.graph.shapes import dims, known_dims, reshape
 
 

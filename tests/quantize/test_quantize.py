@@ -9,6 +9,7 @@ from graphs import graph, random, run
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvexport.graph.edit import constant
 from hvexport.graph.files import file_bytes
 from hvexport.graph.shapes import infer_shapes
 from hvexport.quantize.calibration import Techniques, calibrate
@@ -178,3 +179,23 @@ def test_the_noisiest_layer_returns_to_float_first():
         (["loud", "quiet"], 1.0),
         (["quiet"], 0.5),
     ]
+
+
+def test_inputs_that_a_layout_reorders_cannot_saturate_either():
+    model = graph(
+        """(float[1,8,8,8] x) => (float[1,256] y) {
+        a = Conv(x, mix)
+        b = Relu(a)
+        c = Flatten(b)
+        y = MatMul(c, w) }""",
+        mix=(8, 8, 1, 1),
+        w=(512, 256),
+    )
+
+    def maps(name):
+        return {"x": random(name, (1, 8, 8, 8))}
+
+    result = lowered(model, make=maps)
+    whole = next(constant(n.inputs[1]) for n in result.graph if n.op_type == "MatMulIntegerToFloat")
+    assert largest_pair_sums(whole.T.astype(int)).max() <= PAIR_LIMIT
+    assert relative_error(run(result, maps("0"))["y"], run(model, maps("0"))["y"]) < 0.03

@@ -48,9 +48,7 @@ def _only_feeds_maps(value: ir.Value) -> bool:
         whole_map = node.op_type == "LayerNormalization" and attribute(node, "axis") in (1, -3)
         if node.op_type in UNARY | BROADCASTING or whole_map:
             pending += node.outputs[0].consumers()
-        elif node.op_type not in _SPATIAL or (
-            (layer := Layer.at(node)) and layer.is_matrix_product
-        ):
+        elif node.op_type not in _SPATIAL or ((layer := Layer.at(node)) and layer.can_be_matmul):
             return False
     return True
 

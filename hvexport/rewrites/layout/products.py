@@ -12,9 +12,6 @@ from hvexport.rewrites.layout.maps import on_map
 from hvexport.rewrites.layout.storage import Storage, runs
 from hvexport.rewrites.layout.view import Digit, Layout, View, home_order, rehomed, size_of
 
-# With fewer channels, as in an image, gathering patches costs more than the convolution.
-_MIN_PATCH_CHANNELS = 8
-
 
 def _matmul(storage: Storage, node: ir.Node) -> bool:
     left, right = (storage.view(value) for value in node.inputs)
@@ -66,13 +63,10 @@ def _linear(storage: Storage, node: ir.Node, view: View) -> None:
 def _conv(storage: Storage, node: ir.Node) -> bool:
     """A convolution whose patches tile the map is a MatMul on channels-last data."""
     view, layer = storage.view(node.inputs[0]), Layer.at(node)
-    if node not in storage.token_region or layer is None or len(view.dims) != 4:
-        return False
+    if node not in storage.token_region or layer is None or not layer.can_be_matmul:
+        return on_map(storage, node)
     weight, (batch, channels, height, width) = layer.weight, view.dims
     tall, wide = weight.shape[2:]
-    too_thin = tall * wide > 1 and channels < _MIN_PATCH_CHANNELS
-    if not layer.is_matrix_product or height % tall or width % wide or too_thin:
-        return on_map(storage, node)
     patches = storage.reshaped(view, [batch, channels, height // tall, tall, width // wide, wide])
     patches = patches.transpose([0, 2, 4, 3, 5, 1])
     rows, summed = patches.around(3, 4, 5)[0], patches.along(3, 4, 5)
