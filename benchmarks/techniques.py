@@ -26,10 +26,10 @@ TARGET = TARGETS["openvino"]
 NOTHING = Techniques("minmax", equalise=False, compensate=False, correct_bias=False)
 STEPS = {
     "min-max ranges, nearest rounding": {},
-    "+ range search": {"ranges": "error"},
-    "+ per-channel shift and scale": {"equalise": True},
     "+ bias correction": {"correct_bias": True},
     "+ error-compensating rounding": {"compensate": True},
+    "+ range search": {"ranges": "error"},
+    "+ per-channel shift and scale": {"equalise": True},
 }
 MIXED = "+ placement by error against time (the default)"
 
@@ -52,13 +52,14 @@ def errors(case, data):
         for label, change in STEPS.items():
             techniques = replace(techniques, **change)
             if calibration is None or change.keys() & {"ranges", "equalise"}:
-                calibration = calibrate(model, batches, batches[:16], techniques)
+                calibration = calibrate(
+                    model, batches, batches[:16] if change else batches[:1], techniques
+                )
             calibration = replace(calibration, techniques=techniques, _rounded={})
             best = {
                 k: min(s.unsigned, key=lambda e: e.noise) for k, s in calibration.summaries.items()
             }
             runs[label] = session(calibration, best)
-        calibration = calibrate(model, batches, batches[:16], Techniques())
         placement = next(placements(calibration, TARGET.rules, Budget().int8_error))
         runs[MIXED] = session(calibration, placement.encodings)
         found = compare(source.run, runs, val, 1, None, classes=False)

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from hvexport import InputError, export_onnx
 from hvexport.capture.source import open_source
-from hvexport.capture.trace import trace
+from hvexport.capture.trace import capture
 from hvexport.cli import app
 from hvexport.jobs.portable import make_portable
 from hvexport.options import ModelOptions
@@ -59,7 +59,7 @@ def test_the_command_writes_one_plain_file(tmp_path, monkeypatch):
 
 def test_nodes_and_weights_keep_their_pytorch_names():
     with open_source(classifier(), ModelOptions(size=(8, 8))) as source:
-        graph = trace(source).graph
+        graph = capture(source).model.graph
     assert {"conv.weight", "tail.0.running_var", "tail.5.weight"} <= set(graph.initializers)
     assert [node.name.rpartition("_")[0] for node in graph] == [
         *("conv/Conv", "tail.0/BatchNormalization", "tail.1/Gelu", "tail.2/AveragePool"),

@@ -27,10 +27,6 @@ class Capture:
     keeps_batch: bool = False  # a squeeze() with no axis, which PyTorch lets take a batch of 1
 
 
-def trace(source: Source) -> ir.Model:
-    return capture(source).model
-
-
 def capture(source: Source, size: Size | None = None) -> Capture:
     """`size` is the one to trace at, where it is dynamic."""
     dynamic = source.options.batch == "dynamic"

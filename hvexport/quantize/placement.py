@@ -10,14 +10,14 @@ from hvexport.quantize.sites import Site, total_multiply_adds
 MIN_SHARE = 0.85
 """Only the budget, never a mere preference for accuracy, takes more multiply-adds out of INT8."""
 
-_AIM = 0.2
+_AIM = 1 / 6
 _PRICE_BELOW_AIM, _PRICE_ABOVE_AIM = 0.5, 5.0
 
 
 def price_of_error(strain: float) -> float:
     """The share of the latency that it is worth to be rid of an error of `strain` budgets.
 
-    Up to a fifth of the budget, accuracy is bought only when it is nearly free. Beyond that,
+    Up to a sixth of the budget, accuracy is bought only when it is nearly free. Beyond that,
     answers start to change, and it is worth ten times as much.
     """
     above = max(strain**2 - _AIM**2, 0)

@@ -12,6 +12,7 @@ from hvexport.rewrites.exact import EXACT
 from hvexport.rewrites.gather_moves import gather_moves
 from hvexport.rewrites.hoist_rows import hoist_rows
 from hvexport.rewrites.join_transposes import join_transposes
+from hvexport.rewrites.key_bias import drop_key_biases
 from hvexport.rewrites.late_gates import delay_gates
 from hvexport.rewrites.layout import choose_layout
 from hvexport.rewrites.merge_linears import merge_linears
@@ -44,6 +45,7 @@ _SPEED = [
     # These two look for Linears with no scale left between them.
     Rewrite("single-head", "key or value projections absorbed", absorb_single_heads),
     Rewrite("merge", "pairs of Linears merged", merge_linears),
+    Rewrite("key-bias", "key biases dropped", drop_key_biases),
     # Layout moves data as late as it can; what follows moves it where that is cheapest.
     Rewrite("relayout", "reshapes and transposes merged again", choose_layout),
     Rewrite("hoist", "moves of rows brought forward", hoist_rows),

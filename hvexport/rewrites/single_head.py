@@ -13,8 +13,6 @@ import onnx_ir as ir
 
 from hvexport.graph.edit import (
     Emitter,
-    attribute,
-    constant,
     nodes,
     operands,
     replace,
@@ -22,7 +20,8 @@ from hvexport.graph.edit import (
 )
 from hvexport.graph.layers import Layer, averages_rows, is_activation_product
 from hvexport.graph.moves import chain_from, chain_into, replay
-from hvexport.graph.shapes import dims, known_dims
+from hvexport.graph.shapes import dims
+from hvexport.rewrites.key_bias import ends_in_softmax
 from hvexport.rewrites.merge_linears import composed, ends_whole
 
 Projection = tuple[Layer, list[ir.Node]]
@@ -50,7 +49,7 @@ def _widens(layer: Layer) -> bool:
 def _keys(product: ir.Node) -> bool:
     left, right = operands(product)
     queries, keys = _projection(left, -1), _projection(right, -2)
-    if not queries or not keys or not _widens(keys[0]) or not _ends_in_softmax(product.outputs[0]):
+    if not queries or not keys or not _widens(keys[0]) or not ends_in_softmax(product.outputs[0]):
         return False
     (query, query_moves), (key, key_moves), emit = queries, keys, Emitter(product)
     onto = key.weight.T.astype(np.float64)
@@ -63,21 +62,6 @@ def _keys(product: ir.Node) -> bool:
     )
     replace(product.outputs[0], scores)
     return True
-
-
-def _ends_in_softmax(scores: ir.Value) -> bool:
-    """Whether only constants are added to each row of `scores` before its softmax."""
-    keys = known_dims(scores)[-1]
-    while node := sole_consumer(scores, "Reshape", "Add", "Softmax"):
-        sizes = dims(node.outputs[0])
-        if not sizes or sizes[-1] != keys:
-            return False
-        if node.op_type == "Softmax":
-            return attribute(node, "axis", -1) in (-1, len(sizes) - 1)
-        if node.op_type == "Add" and constant(node.inputs[1]) is None:
-            return False
-        scores = node.outputs[0]
-    return False
 
 
 def _values(product: ir.Node) -> bool:

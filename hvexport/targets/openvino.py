@@ -27,9 +27,10 @@ _HINTS = {"fp16": "f16", "bf16": "bf16"}
 
 
 def _saving(site: Site, encoding: Encoding) -> float:
-    equalises = encoding.strength > 0 or encoding.shifted
+    # A scale or shift joins the kernel before it, unless that is a norm.
+    equalising = (0.1 if site.reads_norm else 0.02) * (encoding.strength > 0 or encoding.shifted)
     arithmetic = (0.008 if site.is_depthwise else 0.0026) * site.multiply_adds
-    return arithmetic + 0.03 * site.weights - (0.02 + 0.1 * equalises) * site.input_size
+    return arithmetic + 0.03 * site.weights - (0.02 + equalising) * site.input_size
 
 
 class OpenVino(Target):

@@ -4,6 +4,7 @@ from graphs import assert_left_alone, graph, ops, rewritten
 
 from hvexport.rewrites.affines import fold_affines
 from hvexport.rewrites.commute import commute_layers
+from hvexport.rewrites.key_bias import drop_key_biases
 from hvexport.rewrites.late_gates import delay_gates
 from hvexport.rewrites.merge_linears import merge_linears
 from hvexport.rewrites.plain_affines import plain_affines
@@ -158,6 +159,13 @@ def attention(heads, gate=None):
 def test_a_single_head_needs_two_projections_of_four():
     assert ops(rewritten(attention(1), absorb_single_heads)).count("MatMul") == 2 + 2
     assert_left_alone(attention(2), absorb_single_heads)
+
+
+def test_the_key_bias_goes_unless_something_sees_the_scores():
+    model = attention(2)
+    assert ops(rewritten(model, drop_key_biases)).count("Add") == ops(model).count("Add") - 1
+    next(node for node in model.graph if node.op_type == "Softmax").op_type = "Sigmoid"
+    assert_left_alone(model, drop_key_biases)
 
 
 def test_a_channel_gate_moves_behind_attention_and_a_token_gate_does_not():
