@@ -14,8 +14,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from hvexport.graph.edit import Emitter, attribute, constant, operands, replace
-from hvexport.graph.layers import is_activation_product
+from hvexport.graph.edit import Emitter, attribute, constant, nodes, operands, replace
+from hvexport.graph.layers import is_activation_product, layers
 from hvexport.graph.shapes import dims, known_dims
 from hvexport.rewrites.layout import axis_ops, elementwise, maps, products, reductions
 from hvexport.rewrites.layout.storage import LayoutStyle, Storage
@@ -23,6 +23,7 @@ from hvexport.rewrites.layout.storage import LayoutStyle, Storage
 __all__ = ["LayoutStyle", "choose_layout"]
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+_LINEAR_SHARE = 0.1
 
 
 def choose_layout(model: ir.Model, style: LayoutStyle | None = None) -> int:
@@ -59,7 +60,7 @@ def _token_region(graph: ir.Graph, style: LayoutStyle) -> set[ir.Node]:
     if style.pointwise != "attention":
         return set(order) if style.pointwise == "matmul" else set()
     first = next((node for node in order if is_activation_product(node)), None)
-    if first is None:
+    if first is None or not _favours_tokens(graph):
         return set()
     start, pending = order.index(first), operands(first)
     while pending:  # back to the convolutions that make the queries and keys
@@ -70,6 +71,14 @@ def _token_region(graph: ir.Graph, style: LayoutStyle) -> set[ir.Node]:
             if len(inputs) == 1 and node.op_type not in ("Conv", "MatMul"):
                 pending += inputs
     return set(order[start:])
+
+
+def _favours_tokens(graph: ir.Graph) -> bool:
+    """Attention between convolutions, on whole maps, needs no tokens: NCHW suits it as it is."""
+    work = [(layer.is_conv, layer.multiply_adds) for layer in layers(graph)]
+    in_linears = sum(count for is_conv, count in work if not is_conv)
+    cuts_windows = any(len(attribute(node, "perm", ())) > 5 for node in nodes(graph, "Transpose"))
+    return cuts_windows or in_linears > _LINEAR_SHARE * sum(count for _, count in work)
 
 
 def _reshape(storage: Storage, node: ir.Node) -> bool:
