@@ -17,7 +17,9 @@ from hvexport.runtime.progress import log
 
 _SITES_REFINED = 12
 _WORTH_REFINING = 0.01
-_CLIPPING_WEIGHTS = (8.0, 1.0, 128.0)
+# Weights of clipping to try, each with a handicap: harm from clipping is rare, so that a few
+# probes may well miss it.
+_CLIPPING = {32.0: 1.1, 2.0: 1.4, 1024.0: 1.0}
 
 
 class _Trial(NamedTuple):
@@ -99,9 +101,11 @@ def calibrate(
     if worst := [key for key in ranked if trials[key].error > _WORTH_REFINING**2]:
         # Whether a tensor's outliers are signal or noise shows only at the model's output.
         log.info("trying other ranges for the %d most sensitive", len(worst))
-        weights = _CLIPPING_WEIGHTS if techniques.ranges == "error" else _CLIPPING_WEIGHTS[:1]
-        tries = [trial(worst, Criterion(techniques.ranges, w), len(probes)) for w in weights]
-        trials |= {key: min((own[key] for own in tries), key=lambda t: t.error) for key in worst}
+        weights = list(_CLIPPING)[: None if techniques.ranges == "error" else 1]
+        tries = {w: trial(worst, Criterion(techniques.ranges, w), len(probes)) for w in weights}
+        for key in worst:
+            _, weight = min((own[key].error * _CLIPPING[w], w) for w, own in tries.items())
+            trials[key] = tries[weight][key]
     for key, (error, summary, noise) in trials.items():
         calibration.summaries[key], calibration.gains[key] = summary, error / max(noise, 1e-30)
     return calibration

@@ -22,6 +22,7 @@ WIDTH_STEPS = 8
 """Widths are kept in steps of an eighth of an octave, so that a table can store one in a byte."""
 
 _STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_FEW_ROWS, _MOST_ROOM = 200, 3.0
 _NARROWEST = 2.0**-10
 # Error-compensating rounding removes about this share of the weights' rounding noise.
 _WEIGHT_NOISE_LEFT = 0.5
@@ -71,15 +72,21 @@ def summarize(site: Site, statistics: Statistics, criterion: Criterion, equalise
     if equalise:
         shifts = (False,) if site.layers[0].is_padded else (False, True)
         kinds = [(strength, shifted) for shifted in shifts for strength in _STRENGTHS]
-    noises = {kind: search.held_out(*kind) for kind in kinds}
-    best = {(kind[0] > 0, kind[1]): kind for kind in sorted(kinds, key=lambda k: -noises[k])}
+    trials = {kind: search.held_out(*kind) for kind in kinds}
+    best = {(kind[0] > 0, kind[1]): kind for kind in sorted(kinds, key=lambda k: -trials[k][1])}
+    # A tensor with one row a photo, such as a class token, shows little of its tails.
+    room = min(1 + _FEW_ROWS * len(mean) / float(search.counts.sum()), _MOST_ROOM)
     unsigned, signed = [], []
     for strength, shifted in sorted(best.values()):
         fit = partial(search.fit, width**strength, shifted, search.counts.sum(0))
         (lopsided, seen), (even, seen_even) = fit(symmetric=False), fit(symmetric=True)
-        unseen = max(noises[strength, shifted] - seen, 0)
-        unsigned.append(Encoding(strength, shifted, lopsided, seen + unseen))
-        signed.append(Encoding(strength, shifted, even, seen_even + unseen))
+        needed, noise = trials[strength, shifted]
+        # Channels scaled to the photos seen overflow on others: keep the room that those needed.
+        low, high = room * min(lopsided.low, needed.low), room * max(lopsided.high, needed.high)
+        reach, unseen = max(room * even.high, -low, high), max(noise - seen, 0)
+        noise, noise_even = (room**2 * (own + unseen) for own in (seen, seen_even))
+        unsigned.append(Encoding(strength, shifted, Range(low, high), noise))
+        signed.append(Encoding(strength, shifted, Range(-reach, reach), noise_even))
     output = None if statistics.outputs is None else _output(site, statistics.outputs, criterion)
     return Summary(mean.numpy(), width.numpy(), unsigned, signed, output)
 
@@ -101,15 +108,16 @@ class _Search:
         squares = total * (self._values - mean[self._channel]).square()
         self._variance = torch.bincount(self._channel, squares) * len(mean) / total.sum()
 
-    def held_out(self, strength: float, shifted: bool) -> float:
-        """The noise on one half of the photos, with channels scaled by the other half."""
+    def held_out(self, strength: float, shifted: bool) -> tuple[Range, float]:
+        """The range and noise on one half of the photos, with channels scaled by the other."""
         low, high = self._histogram.low, self._histogram.high
         halves = [half for half in (0, 1) if self.counts[half].any()]
-        noises = [
-            self.fit(_widths(low[[fit]], high[[fit]]) ** strength, shifted, self.counts[test])[1]
+        fits = [
+            self.fit(_widths(low[[fit]], high[[fit]]) ** strength, shifted, self.counts[test])
             for fit, test in zip(halves, halves[::-1], strict=True)
         ]
-        return sum(noises) / len(noises)
+        bottom, top, noise = np.mean([(r.low, r.high, n) for r, n in fits], axis=0).tolist()
+        return Range(bottom, top), noise
 
     def fit(
         self, scale: Tensor, shifted: bool, counts: Tensor, symmetric: bool = False

@@ -13,7 +13,7 @@ Method = Literal["error", "minmax", "percentile", "entropy"]
 @dataclass(frozen=True)
 class Criterion:
     method: Method = "error"
-    clipping_weight: float = 8.0
+    clipping_weight: float = 32.0
     """Clipping hurts more than its square says: it errs one way, on the strongest signals."""
 
 

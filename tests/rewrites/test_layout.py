@@ -74,6 +74,17 @@ def test_convolutions_that_tile_become_matmuls(kernel, attributes, expected):
     assert ops(rewritten(model, lambda m: choose_layout(m, LayoutStyle("matmul")))) == expected
 
 
+def test_a_residual_stream_that_starts_as_a_map_becomes_tokens_once():
+    model = graph(
+        """(float[1,8,20] x) => (float[1,20,8] y) {
+        s0 = Transpose<perm=[0,2,1]>(x)
+        a = MatMul(s0, w) \n s1 = Add(s0, a)
+        b = MatMul(s1, w) \n y = Add(s1, b) }""",
+        w=(8, 8),
+    )
+    assert ops(rewritten(model, choose_layout)) == ["Transpose", "MatMul", "Add", "MatMul", "Add"]
+
+
 def test_a_network_without_attention_keeps_its_convolutions():
     model = graph("(float[1,8,6,6] x) => (float[1,8,6,6] y) { y = Conv(x, w) }", w=(8, 8, 1, 1))
     assert ops(rewritten(model, choose_layout), reshapes=True) == ["Conv"]

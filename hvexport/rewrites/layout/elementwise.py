@@ -39,7 +39,10 @@ def _elementwise(storage: Storage, node: ir.Node) -> bool:
         digits = [digit for digit in layout if view.dims[digit.axis] > 1]
         arranged[value] = storage.arrange(view, digits, own)
     inputs = [None if value is None else arranged[value] for value in node.inputs]
-    storage.define(output, storage.again(node, inputs, [size for size, _ in shape]), layout)
+    result = storage.again(node, inputs, [size for size, _ in shape])
+    storage.define(output, result, layout)
+    if any(view.base in storage.tokens and view.layout == layout for view in full):
+        storage.tokens.add(result)
     return True
 
 

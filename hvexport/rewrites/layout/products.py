@@ -57,6 +57,7 @@ def _linear(storage: Storage, node: ir.Node, view: View) -> None:
         weight = storage.arrange(stored, on_rows + stored.along(1), stored.dims)
     source = storage.arrange(view, rows + summed, storage.matrix(rows, size_of(summed)))
     result = storage.again(node, [source, weight], storage.matrix(rows, width))
+    storage.tokens.add(result)
     storage.define(output, result, rehomed([*rows, Digit(axis, 1, width, 1, 0)]))
 
 
@@ -79,6 +80,7 @@ def _conv(storage: Storage, node: ir.Node) -> bool:
             storage.emit("Add", result, storage.dense(storage.view(bias))), sizes, output
         )
     rows = [replace(digit, axis=(0, 2, 3)[digit.axis]) for digit in rows]
+    storage.tokens.add(result)
     storage.define(output, result, rehomed([*rows, Digit(1, 1, len(weight), 1, 0)]))
     return True
 

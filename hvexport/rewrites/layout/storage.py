@@ -37,6 +37,7 @@ class Storage:
     def __init__(self, style: LayoutStyle, token_region: set[ir.Node]) -> None:
         self.style, self.token_region = style, token_region
         self.views: dict[ir.Value, View] = {}
+        self.tokens: set[ir.Value] = set()
         self._made: dict[Hashable, ir.Value] = {}
         self._ages: dict[ir.Value, int] = {}
 
@@ -50,9 +51,9 @@ class Storage:
         self._ages.setdefault(base, len(self._ages))
 
     def leader(self, views: Iterable[View]) -> View:
-        """The operand whose layout the others take: one at home, and then the oldest, which in a
-        residual block is the stream."""
-        return min(views, key=lambda view: (not view.is_home, self.age(view)))
+        """The operand whose layout the others take: one at home, then one that Linears can read,
+        and then the oldest, which in a residual block is the stream."""
+        return min(views, key=lambda v: (not v.is_home, v.base not in self.tokens, self.age(v)))
 
     def age(self, view: View) -> int:
         return self._ages.get(view.base, -1)
