@@ -18,7 +18,7 @@ import numpy as np
 from cases import CASES, HEADLINE, WIDER, markdown
 
 TARGETS = ("onnxruntime", "openvino")
-FINALISTS = 3
+FINALISTS = 2
 SIDE = 1024
 
 

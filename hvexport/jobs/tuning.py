@@ -106,8 +106,9 @@ class Tuner:
         calls = {i: partial(own.session.run, feeds) for i, own in enumerate((rival, best))}
         new, old = race(calls, _SECONDS_A_RACE[self.options.effort]).values()
         # Round by round, since the machine's speed drifts between rounds.
-        ratio = np.median(np.divide(new.round_ms, old.round_ms))
-        return bool(ratio * rival.handicap < _WORTH_A_CHANGE * best.handicap)
+        ratios = np.divide(new.round_ms, old.round_ms) * rival.handicap / best.handicap
+        # The usual forms are good ones, so a change must win in most rounds, not by luck.
+        return bool(np.median(ratios) < _WORTH_A_CHANGE and np.percentile(ratios, 80) < 1)
 
     def _within_budget(self, variant: Variant) -> Variant:
         """Returns the worst layers to float, step by step, until the budget holds."""
