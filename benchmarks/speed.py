@@ -79,7 +79,14 @@ def measure(name, data, work, seconds):
             found = compare(reference, {"stock": run}, val, manifest.batch, None, source.trained)
             return found["stock"].verdict("int8", manifest.budget).passed
 
-        reference = bundle.open(next(c for c in manifest.kept if c.name == "fp32")).run
+        exact_run, known = bundle.open(next(c for c in manifest.kept if c.name == "fp32")).run, {}
+
+        def reference(feeds):
+            key = hash(tuple(array.tobytes() for array in feeds.values()))
+            if key not in known:
+                known[key] = exact_run(feeds)
+            return known[key]
+
         contenders = {}
         for target in TARGETS:
             ranked = sorted((k for k in stock if k[0] == target), key=lambda k: first[k].p50_ms)
