@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import hybrids
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
@@ -55,10 +55,10 @@ def test_links_in_the_docs_lead_somewhere():
 
 
 def test_the_readmes_commands_work(tmp_path):
-    hybrids.write_photos(tmp_path / "photos", 4, seed=1)
-    (tmp_path / "photo.jpg").write_bytes((tmp_path / "photos/red/0.png").read_bytes())
+    Image.new("RGB", (320, 240), "olive").save(tmp_path / "photo.jpg")
     readme = (ROOT / "README.md").read_text()
-    commands = re.findall(r"^hvexport (.*)", readme, re.MULTILINE)
+    shell = "".join(re.findall(r"```sh\n(.*?)```", readme, re.DOTALL))
+    commands = re.findall(r"^hvexport (.*)", shell, re.MULTILINE)
     examples = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     assert len(commands) >= 3 and examples
     runs = [["-m", "hvexport", *shlex.split(line, comments=True)] for line in commands]
