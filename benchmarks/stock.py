@@ -20,6 +20,8 @@ from onnxruntime import quantization as ort_quantization
 from hvexport.runtime.sessions import SessionError, open_session
 from hvexport.runtime.sessions.openvino import HINT, precisions
 
+NO_REUSE = {"enable_mem_reuse": False}  # hvexport sets it, and so might an expert
+
 
 class _Reader(ort_quantization.CalibrationDataReader):
     def __init__(self, batches):
@@ -51,7 +53,8 @@ class StockTools:
             except Exception as error:  # a tool that cannot take a model just loses the race
                 print(f"{name} failed: {str(error)[:100]!r}")
                 continue
-            ways = [("onnxruntime", "", None)] * (file.suffix == ".onnx")
+            ways = [("onnxruntime", "", None), ("onnxruntime", " without reuse", NO_REUSE)]
+            ways *= file.suffix == ".onnx"
             if file.suffix == ".xml" or is_float:
                 ways.append(("openvino", "", None))
                 ways += [("openvino", " in bf16", {HINT: "bf16"})] * ("bf16" in precisions())
@@ -59,7 +62,7 @@ class StockTools:
                 with contextlib.suppress(SessionError):
                     session = open_session(target, file, threads=threads, settings=settings)
                     session.infer([self.example.numpy()])
-                    yield target, file.stem + suffix, is_float and not suffix, session
+                    yield target, file.stem + suffix, is_float and "bf16" not in suffix, session
 
     def _recipes(self):
         transformer = partial(self._nncf, model_type=nncf.ModelType.TRANSFORMER)

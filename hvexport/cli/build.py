@@ -45,6 +45,9 @@ def build(
     this_cpu_only: Annotated[
         bool, typer.Option("--this-cpu-only", help="Let INT8 rely on this CPU's VNNI.")
     ] = False,
+    exact_activations: Annotated[
+        bool, typer.Option("--exact-activations", help="Keep GELU and SiLU as they are in INT8.")
+    ] = False,
     uint8_input: Annotated[
         bool, typer.Option("--uint8-input", help="Take uint8 NHWC frames, and normalise them.")
     ] = False,
@@ -96,6 +99,7 @@ def build(
         effort=effort,
         ranges=ranges,
         this_cpu_only=this_cpu_only,
+        exact_activations=exact_activations,
         uint8_input=uint8_input,
         budget=budget or None,
         engine=engine or None,

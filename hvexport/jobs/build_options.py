@@ -29,6 +29,7 @@ class BuildOptions:
     effort: str = "normal"
     ranges: str = "error"
     this_cpu_only: bool = False
+    exact_activations: bool = False
     uint8_input: bool = False
     engine: EngineOptions = field(default_factory=EngineOptions)
     timing_cache: str | None = None

@@ -64,6 +64,11 @@ def describe_build(workshop: Workshop, model: ir.Model, entries: list[Entry]) ->
         ran_in = item.facts.get("float_precision", item.precision)
         if item.precision in ("fp16", "bf16") and ran_in != item.precision:
             notes.append(f"{item.key}: this processor ran it in {ran_in}; verify on the device")
+    notes += [
+        f"{entry.candidate.key}: cheaper curves stand in for {count} GELUs or SiLUs"
+        for entry in entries
+        if (count := entry.variant.stand_ins)
+    ]
     if options.this_cpu_only:
         notes.append("INT8 is for this CPU alone: on AVX2 without VNNI it may saturate")
     return Manifest(

@@ -47,7 +47,8 @@ _RIVALS = ({"weights", "pretrained", "untrained"}, {"size", "inputs"})
 _KINDS: list[tuple[str, Any, str]] = [
     ("text in quotes", str, "model weights_key crop_mode interpolation effort ranges"),
     ("a path in quotes", str, "weights calibration val timing_cache"),
-    ("true or false", bool, "pretrained untrained dynamic_size features this_cpu_only uint8_input"),
+    ("true or false", bool, "pretrained untrained dynamic_size features"),
+    ("true or false", bool, "this_cpu_only exact_activations uint8_input"),
     ("a whole number", int, "version opset threads"),
     ("a number", float, "crop"),
     ('a number or "dynamic"', int | str, "batch"),

@@ -42,6 +42,7 @@ class Variant:
     model: ir.Model
     int8_share: float = 0.0
     layers: list[LayerRecord] = field(default_factory=list)
+    stand_ins: int = 0
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -71,6 +72,8 @@ class Workshop:
         model, evidence = self.portable.model, self.evidence
         if evidence.table is not None:
             calibration, unknown = restore(evidence.table, model)
+            if self.options.exact_activations:
+                calibration.stand_ins.clear()
             self.notes.append(
                 "built from a table: weights are rounded to the nearest, not to cancel on photos"
             )
@@ -90,7 +93,7 @@ class Workshop:
             model,
             track(evidence.batches(), "calibrating", total),
             list(evidence.batches(4 * probes)),
-            Techniques(ranges=self.options.ranges),  # type: ignore[arg-type]
+            Techniques(self.options.ranges, stand_ins=not self.options.exact_activations),  # type: ignore[arg-type]
         )
 
     def knobs(self, target: Target, precision: str) -> dict[str, tuple[Any, ...]]:
@@ -109,8 +112,9 @@ class Workshop:
             if placement is None:
                 return None
             paired = target.rules.may_saturate and not self.options.this_cpu_only
-            model, integers = self.calibration.quantized(placement.encodings, paired)
-            infer_shapes(model)
+            model, integers = self.calibration.quantized(
+                placement.encodings, placement.stand_ins, paired
+            )
         elif retreat >= (len(LIMITS) if precision in target.half_in_graph else 1):
             return None
         else:
@@ -124,8 +128,8 @@ class Workshop:
         if precision in target.half_in_graph:
             floats, in_fp32 = "fp16", self._halve(model, retreat)
         records = [] if precision in ("fp32", "bf16") else self._records(placement, floats, in_fp32)
-        share = placement.share if placement else 0.0
-        return Variant(target, precision, form, retreat, model, share, records)
+        share, stand_ins = (placement.share, len(placement.stand_ins)) if placement else (0.0, 0)
+        return Variant(target, precision, form, retreat, model, share, records, stand_ins)
 
     def _placements(self, target: Target, form: Form) -> Iterator[Placement]:
         limit = self.options.budget.int8_error

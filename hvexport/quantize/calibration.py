@@ -6,13 +6,18 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from hvexport.graph.edit import Array
 from hvexport.graph.evaluate import Feeds
+from hvexport.graph.shapes import infer_shapes
+from hvexport.quantize.activations import Activation, StandIn, find_activations, insert_stand_ins
+from hvexport.quantize.curves import CURVES, fit
 from hvexport.quantize.encodings import Encoding, Summary, summarize
 from hvexport.quantize.plan import Integers, RoundedSite, apply_plan, round_site
 from hvexport.quantize.ranges import Criterion, Method
-from hvexport.quantize.sensitivity import output_errors
+from hvexport.quantize.sensitivity import site_errors, stand_in_errors
 from hvexport.quantize.sites import Site, find_sites
 from hvexport.quantize.statistics import Moments, gather
+from hvexport.rewrites.affines import fold_upstream
 from hvexport.runtime.progress import log
 
 _SITES_REFINED = 12
@@ -30,12 +35,13 @@ class _Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Techniques:
-    """What wins accuracy back. Each can be switched off, to measure what it gives."""
+    """What wins accuracy back, or spends it. Each can be switched off, to measure what it gives."""
 
     ranges: Method = "error"
     equalise: bool = True
     compensate: bool = True
     correct_bias: bool = True
+    stand_ins: bool = True
 
 
 @dataclass
@@ -47,6 +53,8 @@ class Calibration:
     """From a site's predicted noise to the squared relative error of the model's output."""
     retreats: dict[str, int] = field(default_factory=dict)
     """For each target, how many steps towards float the budget called for."""
+    activations: dict[str, Activation] = field(default_factory=dict)
+    stand_ins: dict[str, list[StandIn]] = field(default_factory=dict)
     moments: dict[str, Moments | None] = field(default_factory=dict)
     techniques: Techniques = field(default_factory=Techniques)
     _rounded: dict[tuple[str, Encoding, bool], RoundedSite] = field(default_factory=dict)
@@ -66,23 +74,32 @@ class Calibration:
         return {key: self._rounded[key, encoding, paired] for key, encoding in encodings.items()}
 
     def quantized(
-        self, encodings: Mapping[str, Encoding], paired: bool
+        self, encodings: Mapping[str, Encoding], stand_ins: Mapping[str, StandIn], paired: bool
     ) -> tuple[ir.Model, dict[str, Integers]]:
         """A copy of the graph with these sites rounded, for a target to give integer kernels."""
         model = self.model.clone()
-        return model, apply_plan(model, self.plan(encodings, paired))
+        leading = insert_stand_ins(model, stand_ins)
+        integers = apply_plan(model, self.plan(encodings, paired))
+        fold_upstream(leading)
+        infer_shapes(model)
+        return model, integers
 
 
 def calibrate(
     model: ir.Model, batches: Iterable[Feeds], probes: Sequence[Feeds], techniques: Techniques
 ) -> Calibration:
-    """`batches` are read once. The first quarter of `probes` is run once for every site, to rank
-    them, and all of them a few times for the sites that matter most."""
+    """`batches` are read once. The first quarter of `probes` is run once for every site and
+    stand-in, to rank them, and all of them a few times for the sites that matter most."""
     sites = {site.key: site for site in find_sites(model.graph)}
     calibration = Calibration(model, sites, {}, techniques=techniques)
     if not sites:
         return calibration
-    statistics = gather(model, list(sites.values()), batches)
+    activations = find_activations(model.graph) if techniques.stand_ins else []
+    statistics, counts = gather(model, list(sites.values()), activations, batches)
+    few = -(-len(probes) // 4)
+    if activations:
+        calibration.activations = {activation.key: activation for activation in activations}
+        calibration.stand_ins = _stand_ins(model, activations, counts, probes[:few])
     calibration.moments = {key: found.moments for key, found in statistics.items()}
 
     def trial(keys: Iterable[str], criterion: Criterion, count: int) -> dict[str, _Trial]:
@@ -92,11 +109,11 @@ def calibrate(
         }
         best = {key: min(own.unsigned, key=lambda e: e.noise) for key, own in summaries.items()}
         plan = replace(calibration, summaries=summaries, _rounded={}).plan(best, paired=True)
-        errors = output_errors(model, plan, probes[:count])
+        errors = site_errors(model, plan, probes[:count])
         return {key: _Trial(errors[key], summaries[key], best[key].noise) for key in summaries}
 
     log.info("choosing ranges for %d tensors, and ranking them", len(sites))
-    trials = trial(sites, Criterion(techniques.ranges), -(-len(probes) // 4))
+    trials = trial(sites, Criterion(techniques.ranges), few)
     ranked = sorted(trials, key=lambda key: -trials[key].error)[:_SITES_REFINED]
     if worst := [key for key in ranked if trials[key].error > _WORTH_REFINING**2]:
         # Whether a tensor's outliers are signal or noise shows only at the model's output.
@@ -109,3 +126,22 @@ def calibrate(
     for key, (error, summary, noise) in trials.items():
         calibration.summaries[key], calibration.gains[key] = summary, error / max(noise, 1e-30)
     return calibration
+
+
+def _stand_ins(
+    model: ir.Model,
+    activations: list[Activation],
+    counts: Mapping[str, Array],
+    probes: Sequence[Feeds],
+) -> dict[str, list[StandIn]]:
+    log.info("fitting cheaper curves to %d activations", len(activations))
+    fitted = {
+        own.key: [
+            StandIn(curve, fit(curve, own.kind, counts[own.key]))
+            for curve in CURVES
+            if curve != own.kind.lower()
+        ]
+        for own in activations
+    }
+    errors = stand_in_errors(model, fitted, probes)
+    return {key: [replace(s, error=errors[key, s]) for s in own] for key, own in fitted.items()}

@@ -1,8 +1,12 @@
-"""Which sites run in INT8 on a target, and how: error added is weighed against time saved."""
+"""Which sites run in INT8 on a target, and which activations as cheaper curves.
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+The error that each adds is weighed against the time that it saves.
+"""
 
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from hvexport.quantize.activations import StandIn
 from hvexport.quantize.calibration import Calibration
 from hvexport.quantize.encodings import Encoding
 from hvexport.quantize.sites import Site, total_multiply_adds
@@ -30,6 +34,8 @@ class Rules:
 
     saving: Callable[[Site, Encoding], float]
     """Nanoseconds saved against float. An estimate, so that a placement can be reproduced."""
+    curve_costs: Mapping[str, float] = field(default_factory=dict)
+    """Nanoseconds an element, for both activations and for each curve that may stand in."""
     signed: bool = False
     quantizes_conv_outputs: bool = False
     depthwise: bool = True
@@ -38,7 +44,7 @@ class Rules:
 
 @dataclass(frozen=True)
 class Option:
-    encoding: Encoding | None  # None is float
+    choice: Encoding | StandIn | None  # None is exact
     saving: float
     error: float  # squared and relative, at the model's output
 
@@ -46,13 +52,10 @@ class Option:
 @dataclass(frozen=True)
 class Placement:
     encodings: dict[str, Encoding]
+    stand_ins: dict[str, StandIn]
     errors: dict[str, float]
     """The relative error that each site adds in INT8, or would add."""
     share: float
-
-    @property
-    def error(self) -> float:
-        return float(sum(self.errors[key] ** 2 for key in self.encodings) ** 0.5)
 
 
 def placements(
@@ -64,33 +67,42 @@ def placements(
         for key, site in calibration.sites.items()
         if (rules.depthwise and depthwise) or not site.is_depthwise
     }
-    chosen = {key: max(own[1:], key=lambda o: (o.saving, -o.error)) for key, own in options.items()}
     total = max(total_multiply_adds(calibration.model.graph), 1)
     sizes = {key: calibration.sites[key].multiply_adds / total for key in options}
+    for key in calibration.stand_ins:
+        if len(own := _curve_options(calibration, key, rules)) > 1:
+            options[key] = own
+    chosen = {key: max(own[1:], key=lambda o: (o.saving, -o.error)) for key, own in options.items()}
+
+    def squared_error() -> float:
+        return sum(option.error for option in chosen.values())
 
     def placement() -> Placement:
-        encodings = {key: o.encoding for key, o in chosen.items() if o.encoding is not None}
+        encodings = {k: o.choice for k, o in chosen.items() if isinstance(o.choice, Encoding)}
+        stand_ins = {k: o.choice for k, o in chosen.items() if isinstance(o.choice, StandIn)}
         errors = {
-            key: (chosen[key].error if key in encodings else min(o.error for o in own[1:])) ** 0.5
-            for key, own in options.items()
+            key: (chosen[key] if key in encodings else min(options[key][1:], key=_error)).error
+            ** 0.5
+            for key in sizes
         }
-        return Placement(encodings, errors, sum(sizes[key] for key in encodings))
+        return Placement(encodings, stand_ins, errors, sum(sizes[key] for key in encodings))
 
     def best_step(min_share: float) -> tuple[float, str, Option] | None:
         """The change that removes error for the least time, with that price."""
-        spare = sum(sizes[key] for key, o in chosen.items() if o.encoding) - min_share
+        spare = sum(size for key, size in sizes.items() if chosen[key].choice) - min_share
         steps = (
             ((now.saving - option.saving) / (now.error - option.error), key, option)
             for key, now in chosen.items()
             for option in options[key]
-            if option.error < now.error and (option.encoding or sizes[key] <= spare)
+            if option.error < now.error
+            and (option.choice or key not in sizes or sizes[key] <= spare)
         )
         return min(steps, key=lambda step: step[0], default=None)
 
     at_stake = sum(abs(option.saving) for option in chosen.values())
     while step := best_step(MIN_SHARE):
         _, key, option = step
-        now = sum(own.error for own in chosen.values())
+        now = squared_error()
         before, after = (
             price_of_error(max(squared, 0) ** 0.5 / max(max_error, 1e-6))
             for squared in (now, now - chosen[key].error + option.error)
@@ -100,11 +112,27 @@ def placements(
         chosen[key] = option
     while (current := placement()).encodings:
         yield current
-        goal = current.error**2 / 2
-        while sum(option.error for option in chosen.values()) > goal and (step := best_step(-1)):
+        goal = squared_error() / 2
+        while squared_error() > goal and (step := best_step(-1)):
             chosen[step[1]] = step[2]
         if placement() == current:
             return
+
+
+def _error(option: Option) -> float:
+    return option.error
+
+
+def _curve_options(calibration: Calibration, key: str, rules: Rules) -> list[Option]:
+    activation, costs = calibration.activations[key], rules.curve_costs
+    return [
+        Option(None, 0.0, 0.0),
+        *(
+            Option(own, (costs[activation.kind] - costs[own.curve]) * activation.size, own.error)
+            for own in calibration.stand_ins[key]
+            if own.curve in costs
+        ),
+    ]
 
 
 def _options(calibration: Calibration, key: str, rules: Rules) -> list[Option]:

@@ -12,6 +12,8 @@ from torch.nn import functional
 from hvexport.graph.edit import Array, attribute
 from hvexport.graph.evaluate import Feeds, evaluator
 from hvexport.graph.layers import Layer
+from hvexport.quantize.activations import Activation
+from hvexport.quantize.curves import count_inputs
 from hvexport.quantize.sites import Site
 from hvexport.runtime.errors import InputError
 
@@ -104,9 +106,14 @@ class Statistics:
     outputs: Histogram | None  # of a convolution, which some targets must quantize as well
 
 
-def gather(model: ir.Model, sites: list[Site], batches: Iterable[Feeds]) -> dict[str, Statistics]:
+def gather(
+    model: ir.Model, sites: list[Site], activations: list[Activation], batches: Iterable[Feeds]
+) -> tuple[dict[str, Statistics], dict[str, Array]]:
+    """The statistics of each site, and the counts of each activation's inputs."""
     convs = [site for site in sites if site.is_conv]
     taps = [*(site.input for site in sites), *(site.layers[0].output for site in convs)]
+    taps += [activation.input for activation in activations]
+    counts: dict[str, Array] = {}
     run, random = evaluator(model, taps), torch.Generator().manual_seed(0)
     found: dict[str, Statistics] = {}
     for feeds in batches:
@@ -130,10 +137,12 @@ def gather(model: ir.Model, sites: list[Site], batches: Iterable[Feeds]) -> dict
                 statistics.moments.add(_patches(arrays[site.input], layer, random))
             elif statistics.moments:
                 statistics.moments.add(sample.view(len(sample), layer.groups, -1).transpose(0, 1))
+        for own in activations:
+            counts[own.key] = counts.get(own.key, 0) + count_inputs(arrays[own.input])
     for statistics in found.values():
         if statistics.moments:
             statistics.moments.flush()
-    return found
+    return found, counts
 
 
 def _rows(array: Array, site: Site) -> Tensor:

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.edit import Array
+from hvexport.graph.layers import Layer
+from hvexport.quantize.activations import StandIn, find_activations
 from hvexport.quantize.calibration import Calibration
+from hvexport.quantize.curves import CURVES, lower_bounds
 from hvexport.quantize.encodings import WIDTH_STEPS, Encoding, OutputBounds, Summary
 from hvexport.quantize.ranges import Range
 from hvexport.quantize.sites import Site, find_sites
@@ -35,26 +39,37 @@ class _Entry:
 
 
 @dataclass
+class _Curves:
+    norm: float
+    """Of the weights of the layer before the activation."""
+    stand_ins: list[tuple[str, list[float], float]]  # curve, figures, error
+
+
+@dataclass
 class Table:
     model: str
     weights_hash: str
     preprocessing: list[float]
     layers: dict[str, _Entry]
     retreats: dict[str, int] = field(default_factory=dict)
+    activations: dict[str, _Curves] = field(default_factory=dict)
 
 
 def table_text(
     calibration: Calibration, model: str, weights_hash: str, scaling: list[float]
 ) -> str:
-    """One line a layer. `scaling` is the preprocessing's mean and deviation."""
-    table = to_json(Table(model, weights_hash, scaling, {}, calibration.retreats))
-    del table["layers"]
-    head = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION} | table)
-    lines = (
-        f"{json.dumps(key)}: {json.dumps(to_json(_entry(calibration, key)), separators=(',', ':'))}"
-        for key in calibration.sites
-    )
-    return head[:-1] + ', "layers": {\n' + ",\n".join(lines) + "\n}}\n"
+    """One line a layer or activation. `scaling` is the preprocessing's mean and deviation."""
+    entries = {key: _entry(calibration, key) for key in calibration.sites}
+    curves = {key: _curves(calibration, key) for key in calibration.stand_ins}
+    table = to_json(Table(model, weights_hash, scaling, entries, calibration.retreats, curves))
+    parts = {name: table.pop(name) for name in ("layers", "activations")}
+    text = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION} | table)[:-1]
+    for name, part in parts.items():
+        lines = (
+            f"{json.dumps(k)}: {json.dumps(v, separators=(',', ':'))}" for k, v in part.items()
+        )
+        text += f', "{name}": {{\n' + ",\n".join(lines) + "\n}"
+    return text + "}\n"
 
 
 def read_table(path: Path, weights_hash: str, scaling: list[float]) -> Table:
@@ -73,7 +88,7 @@ def restore(table: Table, model: ir.Model) -> tuple[Calibration, list[str]]:
     calibration, unknown = Calibration(model, {}, {}, retreats=dict(table.retreats)), []
     for site in find_sites(model.graph):
         entry = table.layers.get(site.key)
-        if entry is None or not np.isclose(entry.norm, _norm(site), rtol=1e-3, atol=0):
+        if entry is None or not _describes(entry.norm, site.layers):
             unknown.append(site.key)
             continue
         try:
@@ -81,11 +96,34 @@ def restore(table: Table, model: ir.Model) -> tuple[Calibration, list[str]]:
         except (binascii.Error, ValueError) as error:
             raise InputError(f"the table is damaged at {site.key}: {error}") from error
         calibration.sites[site.key], calibration.gains[site.key] = site, entry.gain
+    for activation in find_activations(model.graph):
+        key, curves = activation.key, table.activations.get(activation.key)
+        if curves is not None and _describes(curves.norm, [activation.layer]):
+            calibration.activations[key] = activation
+            calibration.stand_ins[key] = [
+                _stand_in(key, *row) for row in curves.stand_ins if row[0] in CURVES
+            ]
     return calibration, unknown
 
 
-def _norm(site: Site) -> float:
-    return float(sum(np.square(layer.weight).sum(dtype=np.float64) for layer in site.layers) ** 0.5)
+def _describes(norm: float, layers: Iterable[Layer]) -> bool:
+    return bool(np.isclose(norm, _norm(layers), rtol=1e-3, atol=0))
+
+
+def _norm(layers: Iterable[Layer]) -> float:
+    return float(sum(np.square(layer.weight).sum(dtype=np.float64) for layer in layers) ** 0.5)
+
+
+def _curves(calibration: Calibration, key: str) -> _Curves:
+    rows = [(s.curve, list(s.figures), _short(s.error)) for s in calibration.stand_ins[key]]
+    return _Curves(_short(_norm([calibration.activations[key].layer])), rows)
+
+
+def _stand_in(key: str, curve: str, figures: list[float], error: float) -> StandIn:
+    bounds, given = np.array([*lower_bounds(curve), 0]), np.array([*figures, error])
+    if len(given) != len(bounds) or not (np.isfinite(given) & (given >= bounds)).all():
+        raise InputError(f"the table is damaged at {key}: its curve makes no sense")
+    return StandIn(curve, tuple(figures), error)
 
 
 def _short(number: float) -> float:
@@ -104,7 +142,7 @@ def _entry(calibration: Calibration, key: str) -> _Entry:
     steps = np.rint(-np.log2(summary.width) * WIDTH_STEPS).astype(np.uint8)
     output = summary.output
     return _Entry(
-        _short(_norm(calibration.sites[key])),
+        _short(_norm(calibration.sites[key].layers)),
         _short(calibration.gains[key]),
         _packed(summary.mean),
         base64.b64encode(steps.tobytes()).decode(),

@@ -30,7 +30,7 @@ def gather_moves(model: ir.Model, transposes: bool = False) -> int:
             only_transposes = set(copies) == {"Transpose"}
             if _is_fusable(last):
                 break
-            if (transposes if only_transposes else len(copies) > 1) and _fuse(region):
+            if (transposes if only_transposes else len(copies) > 1) and as_gather(region):
                 fused += 1
                 break
     return fused
@@ -68,7 +68,8 @@ def _region(last: ir.Node, joins: bool) -> set[ir.Node]:
     return region
 
 
-def _fuse(region: list[ir.Node]) -> bool:
+def as_gather(region: list[ir.Node]) -> bool:
+    """Replaces the last of these moves, if they can be one Gather."""
     entries = {v for node in region for v in _data(node) if v.producer() not in region}
     sources = {unshaped(value) for value in entries}
     if len(sources) > 1:

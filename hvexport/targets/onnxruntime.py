@@ -9,6 +9,7 @@ from hvexport.quantize.encodings import Encoding
 from hvexport.quantize.placement import Rules
 from hvexport.quantize.plan import Integers
 from hvexport.quantize.sites import Site
+from hvexport.rewrites.affines import fold_affines
 from hvexport.rewrites.layout import LayoutStyle
 from hvexport.rewrites.simplify import tidy
 from hvexport.targets.base import Form, Target
@@ -22,6 +23,7 @@ from hvexport.targets.forms.fused_kernels import (
 from hvexport.targets.forms.integer_kernels import insert_integer_kernels
 from hvexport.targets.forms.maxima import max_pool_by_reduction
 from hvexport.targets.forms.norms import norms_by_instance
+from hvexport.targets.forms.packing import pack_broadcasts, pack_dot_products
 
 # Each of these fusions is slower on a CPU than the operators that it replaces.
 _SLOW_FUSIONS = ["BiasGeluFusion", "MatMulAddFusion", "SkipLayerNormFusion"]
@@ -37,7 +39,7 @@ def _saving(site: Site, encoding: Encoding) -> float:
 
 class OnnxRuntime(Target):
     name = "onnxruntime"
-    rules = Rules(_saving, quantizes_conv_outputs=True)
+    rules = Rules(_saving, {"Gelu": 0.21, "silu": 0.09}, quantizes_conv_outputs=True)
     writable = ("fp32", "fp16", "int8")
     half_in_graph = ("fp16",)
 
@@ -67,11 +69,19 @@ class OnnxRuntime(Target):
             # The second layout then moves 8-bit data, and cancels the convolutions' transposes.
             restructure(model, style)
             insert_integer_kernels(model, integers)
+            fold_affines(model)
         restructure(model, style, gather_transposes=form["moves"] == "gather")
         mean_by_matrix(model)
         norms_by_instance(model, rows_too=form["norms"] == "instance")
+        pack_dot_products(model, ())
+        pack_broadcasts(model)
         for step in (fuse_silus, fuse_small_biases, fuse_product_transposes, tidy):
             step(model)
 
     def settings(self, precision: str, form: Form) -> dict[str, Any]:
-        return {"disabled_optimizers": _SLOW_FUSIONS, "session.disable_quant_qdq": "1"}
+        return {
+            "disabled_optimizers": _SLOW_FUSIONS,
+            "session.disable_quant_qdq": "1",
+            # Its memory pattern shares buffers all the same, and then runs up to a fifth faster.
+            "enable_mem_reuse": False,
+        }

@@ -19,9 +19,11 @@ from hvexport.runtime.sessions.openvino import HINT, core, precisions
 from hvexport.targets.base import Form, Target
 from hvexport.targets.forms import restructure
 from hvexport.targets.forms.averages import mean_by_matrix, resample_by_matrices
-from hvexport.targets.forms.epilogues import finish_before_transposing, quantize_early
+from hvexport.targets.forms.epilogues import finish_before_transposing, separate_transposes
 from hvexport.targets.forms.maxima import max_pool_by_reduction
+from hvexport.targets.forms.packing import pack_dot_products
 from hvexport.targets.forms.qdq import insert_qdq
+from hvexport.targets.forms.quantizers import gather_bytes, part_from_float_layers, quantize_early
 
 _HINTS = {"fp16": "f16", "bf16": "bf16"}
 
@@ -35,7 +37,7 @@ def _saving(site: Site, encoding: Encoding) -> float:
 
 class OpenVino(Target):
     name = "openvino"
-    rules = Rules(_saving)
+    rules = Rules(_saving, {"SiLU": 0.12, "Gelu": 0.087, "hinge": 0.033, "hinges": 0.055})
     writable = ("fp32", "fp16", "bf16", "int8")
 
     def native(self) -> tuple[str, ...]:
@@ -58,9 +60,16 @@ class OpenVino(Target):
         restructure(model, LayoutStyle(form["pointwise"]))
         mean_by_matrix(model)
         finish_before_transposing(model)
+        pack_dot_products(model, integers)
         insert_qdq(model, integers, signed=False)
-        tidy(model)
-        quantize_early(model)
+        for step in (
+            tidy,
+            separate_transposes,
+            quantize_early,
+            gather_bytes,
+            part_from_float_layers,
+        ):
+            step(model)
 
     def settings(self, precision: str, form: Form) -> dict[str, Any]:
         return {HINT: _HINTS.get(form.get("floats", precision), "f32")}

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.edit import attribute, constant, operands
-from hvexport.graph.layers import Layer
+from hvexport.graph.layers import Layer, set_constant
 from hvexport.graph.moves import SHUFFLES, along, carry, compact, spread
 from hvexport.graph.shapes import dims, known_dims
 from hvexport.rewrites.affines.change import Change, Edits
@@ -38,6 +38,11 @@ def _through(node: ir.Node, index: int, change: Change) -> Edits | None:
         return None
     if (layer := Layer.at(node)) is not None:
         return _layer(layer, change)
+    if node.op_type == "QuantizeLinear":
+        step, scale = constant(node.inputs[1]), change.pattern
+        if step is None or not change.scales or scale.size > 1 or scale.item() <= 0:
+            return None
+        return [lambda: set_constant(node, 1, step / scale.item())]
     if node.op_type == "Concat":
         parts = [
             spread(change.pattern if i == index else np.full(1, change.neutral, np.float32), value)

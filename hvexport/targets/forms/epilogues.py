@@ -1,7 +1,7 @@
-"""Elementwise work goes directly behind the kernel that makes its input, to become part of it.
+"""OpenVINO drops the transposes around a convolution only where it finds them in one form.
 
-1. Reshape, Transpose, Gather or MaxPool -> quantizer    the quantizer first, and 8-bit data moves
-2. Conv -> Transpose -> activation, scale or shift       the Transpose last
+1. Transpose -> several readers                      a Transpose for each, or one Reshape for all
+2. Conv -> Transpose -> activation, scale or shift   the Transpose last, so that the rest is fused
 """
 
 import onnx_ir as ir
@@ -13,47 +13,28 @@ from hvexport.graph.edit import (
     constant,
     nodes,
     operands,
-    producer,
     replace,
     sole_consumer,
 )
 from hvexport.graph.moves import chain_from
 from hvexport.graph.ops import ACTIVATIONS, silu_of
-from hvexport.graph.shapes import known_dims
-
-_KEEP_LEVELS = ("Reshape", "Transpose", "Gather", "MaxPool")
+from hvexport.graph.shapes import dims, known_dims
 
 
-def quantize_early(model: ir.Model) -> int:
-    """For Q/DQ pairs with one scale, which commute with whatever only selects elements."""
-    moved = 0
+def separate_transposes(model: ir.Model) -> None:
     for transpose in nodes(model.graph, "Transpose"):
-        _give_each_reader_its_own(transpose)
-    for quantize in nodes(model.graph, "QuantizeLinear"):
-        dequantize = sole_consumer(quantize.outputs[0], "DequantizeLinear")
-        first, value = None, operands(quantize)[0]
-        while (node := producer(value, *_KEEP_LEVELS)) and sole_consumer(value):
-            if len(node.outputs) > 1:
-                break
-            first, value = node, operands(node)[0]
-        if first is None or dequantize is None:
-            continue
-        emit, levels = Emitter(first), quantize.inputs[1:]
-        first.replace_input_with(
-            0, emit("DequantizeLinear", emit("QuantizeLinear", value, *levels), *levels)
-        )
-        replace(dequantize.outputs[0], operands(quantize)[0])
-        moved += 1
-    return moved
-
-
-def _give_each_reader_its_own(transpose: ir.Node) -> None:
-    """A map that several convolutions read is transposed for free only if each has it alone."""
-    source, uses = operands(transpose)[0], list(transpose.outputs[0].uses())
-    if tuple(attribute(transpose, "perm", ())) == (0, 3, 1, 2):
-        for reader, index in uses[1:]:
-            emit = Emitter(transpose)
-            reader.replace_input_with(index, emit("Transpose", source, **attributes(transpose)))
+        perm, uses = tuple(attribute(transpose, "perm", ())), list(transpose.outputs[0].uses())
+        if perm == (0, 3, 1, 2):
+            for reader, index in uses[1:]:
+                own = Emitter(transpose)("Transpose", transpose.inputs[0], perm=perm)
+                reader.replace_input_with(index, own)
+        elif perm == (0, 2, 3, 1):
+            views = [node for node, _ in uses if node.op_type == "Reshape"]
+            tokens = next((node for node in views if len(dims(node.outputs[0]) or ()) == 3), None)
+            for node in views:
+                if tokens and node is not tokens:
+                    node.replace_input_with(0, tokens.outputs[0])
+    model.graph.sort()
 
 
 def finish_before_transposing(model: ir.Model) -> int:

@@ -1,4 +1,4 @@
-"""A LayerNorm with no scale or bias is an instance norm of each row, which has a leaner kernel."""
+"""A LayerNorm is an instance norm of each row, which has a leaner kernel, and a scale and shift."""
 
 from math import prod
 
@@ -8,17 +8,26 @@ import onnx_ir as ir
 from hvexport.graph.edit import Emitter, attribute, constant, nodes, operands, replace
 from hvexport.graph.shapes import dims, reshape
 
+# On wider rows, two more passes cost more than the leaner kernel saves.
+_WIDEST_WITH_AFFINE = 32
+
 
 def norms_by_instance(model: ir.Model, rows_too: bool) -> int:
     """Without `rows_too`, only norms over a whole map, which would read a map-sized scale."""
     changes = 0
     for node in nodes(model.graph, "LayerNormalization"):
-        source, scale, *bias = operands(node)
-        sizes, ones = dims(source), constant(scale)
-        if not sizes or ones is None or bias or (ones != 1).any() or len(node.outputs) > 1:
+        sizes, affine = dims(node.inputs[0]), [constant(v) for v in operands(node)[1:]]
+        arrays = [array for array in affine if array is not None]
+        if not sizes or len(arrays) < len(affine) or len(node.outputs) > 1:
             continue
-        width = prod(sizes[attribute(node, "axis", -1) :])
-        if rows_too or ones.ndim > 1:
+        source, width = operands(node)[0], prod(sizes[attribute(node, "axis", -1) :])
+        steps = [
+            (op_type, array)
+            for op_type, array, neutral in zip(("Mul", "Add"), arrays, (1, 0), strict=False)
+            if (array != neutral).any()
+        ]
+        pays = width <= _WIDEST_WITH_AFFINE or not steps
+        if pays and (rows_too or arrays[0].ndim > 1):
             emit = Emitter(node)
             normalised = emit(
                 "InstanceNormalization",
@@ -27,6 +36,9 @@ def norms_by_instance(model: ir.Model, rows_too: bool) -> int:
                 np.zeros(1),
                 epsilon=attribute(node, "epsilon", 1e-5),
             )
-            replace(node.outputs[0], reshape(emit, normalised, sizes))
+            result = reshape(emit, normalised, sizes)
+            for op_type, array in steps:
+                result = emit(op_type, result, array)
+            replace(node.outputs[0], result)
             changes += 1
     return changes

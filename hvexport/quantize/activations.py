@@ -1,0 +1,83 @@
+"""The GELUs and SiLUs that a cheaper curve may stand in for, beside INT8 layers.
+
+    Linear -> Gelu    ->    Linear' -> LeakyRelu -> Add -> HardSwish -> Mul -> Add
+
+One that is small, or whose input is more than a layer's own output, is left alone.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import onnx_ir as ir
+
+from hvexport.graph.edit import Emitter, replace, sole_consumer
+from hvexport.graph.layers import Layer, layers
+from hvexport.graph.moves import chain_from
+from hvexport.graph.ops import silu_of
+from hvexport.graph.shapes import dims, known_dims, one_sample
+from hvexport.quantize.curves import steps
+
+_MIN_SIZE = 8192
+
+
+@dataclass(frozen=True)
+class StandIn:
+    curve: str
+    figures: tuple[float, ...]
+    error: float = 0.0  # squared and relative, at the model's output
+
+
+@dataclass(frozen=True)
+class Activation:
+    layer: Layer
+    kind: str
+    input: ir.Value
+    last: ir.Node
+
+    @property
+    def key(self) -> str:
+        return f"{self.layer.key}>{self.kind}"
+
+    @cached_property
+    def size(self) -> int:
+        return prod(one_sample(known_dims(self.input)))
+
+    def imitated(self, stand_in: StandIn) -> list[ir.Value]:
+        """What each step of the curve gives."""
+        emit, values = Emitter(self.last), [self.input]
+        for op, figure in steps(stand_in.curve, stand_in.figures):
+            value = values[-1]
+            if op == "SiLU":
+                value = emit("Mul", value, emit("Sigmoid", value))
+            elif op == "LeakyRelu":
+                value = emit(op, value, alpha=figure)
+            else:
+                value = emit(op, value) if figure is None else emit(op, value, figure)
+            values.append(value)
+        return values[1:]
+
+
+def find_activations(graph: ir.Graph) -> list[Activation]:
+    found = []
+    for layer in layers(graph):
+        _, value = chain_from(layer.output)
+        if not (sizes := dims(value)) or prod(one_sample(sizes)) < _MIN_SIZE:
+            continue
+        if last := sole_consumer(value, "Gelu"):
+            found.append(Activation(layer, "Gelu", value, last))
+        elif last := silu_of(value):
+            found.append(Activation(layer, "SiLU", value, last))
+    return found
+
+
+def insert_stand_ins(model: ir.Model, stand_ins: Mapping[str, StandIn]) -> list[ir.Node]:
+    """Returns the scale and shift that each starts with, which its layer can absorb."""
+    leading: list[ir.Node] = []
+    for activation in find_activations(model.graph):
+        if activation.key in stand_ins:
+            values = activation.imitated(stand_ins[activation.key])
+            replace(activation.last.outputs[0], values[-1])
+            leading += filter(None, (value.producer() for value in values[:2]))
+    return leading
