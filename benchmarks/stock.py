@@ -94,15 +94,18 @@ class StockTools:
 
     def _export(self, file):
         example = torch.cat([self.example] * 2) if self._is_dynamic else self.example
-        torch.onnx.export(
-            self.source.module,
-            (example,),
-            file,
-            input_names=list(self.batches[0]),
-            dynamic_shapes=({0: "batch"},) if self._is_dynamic else None,
+        names = list(self.batches[0])
+        export = partial(
+            torch.onnx.export,
+            *(self.source.module, (example,), file),
+            input_names=names,
             external_data=False,
             verbose=False,
         )
+        try:
+            export(dynamic_shapes=({0: "batch"},) if self._is_dynamic else None)
+        except torch.onnx.OnnxExporterError:  # the older exporter takes some that this one refuses
+            export(dynamo=False, dynamic_axes={names[0]: [0]} if self._is_dynamic else None)
 
     def _static(self, file, **options):
         ort_quantization.quantize_static(self.exported, file, _Reader(self.batches), **options)

@@ -11,7 +11,6 @@ from cases import CASES, markdown
 
 from hvexport.capture.source import open_source
 from hvexport.graph.files import file_bytes
-from hvexport.graph.shapes import infer_shapes
 from hvexport.jobs.portable import make_portable
 from hvexport.options import ModelOptions
 from hvexport.quantize.calibration import Techniques, calibrate
@@ -23,20 +22,21 @@ from hvexport.runtime.sessions import open_session
 from hvexport.targets import TARGETS
 
 TARGET = TARGETS["openvino"]
-NOTHING = Techniques("minmax", equalise=False, compensate=False, correct_bias=False)
+NOTHING = Techniques(
+    "minmax", equalise=False, compensate=False, correct_bias=False, stand_ins=False
+)
 STEPS = {
     "min-max ranges, nearest rounding": {},
+    "+ range search": {"ranges": "error"},
+    "+ per-channel shift and scale": {"equalise": True, "stand_ins": True},
     "+ bias correction": {"correct_bias": True},
     "+ error-compensating rounding": {"compensate": True},
-    "+ range search": {"ranges": "error"},
-    "+ per-channel shift and scale": {"equalise": True},
 }
 MIXED = "+ placement by error against time (the default)"
 
 
-def session(calibration, encodings):
-    model, integers = calibration.quantized(encodings, paired=True)
-    infer_shapes(model)
+def session(calibration, encodings, stand_ins):
+    model, integers = calibration.quantized(encodings, stand_ins, paired=True)
     TARGET.lower(model, TARGET.usual_form("int8"), integers)
     return open_session(TARGET.name, file_bytes(model)).run
 
@@ -59,9 +59,9 @@ def errors(case, data):
             best = {
                 k: min(s.unsigned, key=lambda e: e.noise) for k, s in calibration.summaries.items()
             }
-            runs[label] = session(calibration, best)
+            runs[label] = session(calibration, best, {})
         placement = next(placements(calibration, TARGET.rules, Budget().int8_error))
-        runs[MIXED] = session(calibration, placement.encodings)
+        runs[MIXED] = session(calibration, placement.encodings, placement.stand_ins)
         found = compare(source.run, runs, val, 1, None, classes=False)
     return [comparison.verdict("int8", Budget()).error for comparison in found.values()]
 

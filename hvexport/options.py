@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.flags import MAX_BATCH
 
 MAX_SIDE = 8192
-MAX_BATCH = 1024
 OPSETS = range(18, 24)
 DTYPES = ("float32", "int64", "int32", "uint8", "bool")
 

@@ -226,6 +226,22 @@ def test_a_misspelt_key_is_bad_usage_on_the_command_line(recipe):
     assert (done.returncode, done.stdout, done.stderr.count("did you mean targets?")) == (2, "", 1)
 
 
+def test_an_unusable_recipe_among_usable_ones_is_bad_usage(recipe, monkeypatch):
+    from typer.testing import CliRunner
+
+    from hvexport.cli import app
+    from hvexport.jobs import check
+    from hvexport.report.checks import RecipeResult
+
+    (recipe.parent / "typo.toml").write_text(RECIPE + "tragets = []")
+    apart = check._check_apart
+    monkeypatch.setattr(
+        check, "_check_apart", lambda p, u: RecipeResult(str(p)) if p == recipe else apart(p, u)
+    )
+    done = CliRunner().invoke(app, ["check", str(recipe.parent)])
+    assert done.exit_code == 2 and "1 passed, 1 error" in done.output
+
+
 def test_junit_never_replaces_another_file(recipe):
     with pytest.raises(InputError, match="not a JUnit report"):
         hvexport.check(recipe, junit=recipe)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import hvexport
 from hvexport import InputError
-from hvexport.jobs.baseline import Sketch
 from hvexport.jobs.check_latency import Speedup, settled_speedups, speedups
+from hvexport.jobs.sketch import Sketch
 from hvexport.report.checks import CheckReport, Difference, RecipeResult
 from hvexport.report.junit import write_junit
 from hvexport.runtime.manifest import Candidate

@@ -70,7 +70,7 @@ def test_nodes_and_weights_keep_their_pytorch_names():
 def test_the_plain_graph_has_no_speed_rewrite():
     with open_source(classifier(), ModelOptions(size=(8, 8))) as source:
         plain = make_portable(source).plain()
-    assert {step.name for step in plain.report.rewrites if step.changes} == {"simplify"}
+    assert {step.name for step in plain.report.rewrites if step.count} == {"simplify"}
 
 
 @pytest.mark.parametrize("opset", [18, 19, 21, 23])

@@ -8,7 +8,7 @@ from onnxscript import version_converter
 
 from hvexport.capture.program import Axes
 from hvexport.capture.source import Source
-from hvexport.capture.translate import tidy
+from hvexport.capture.translate import fold_small_constants
 from hvexport.graph.edit import Emitter, nodes, operand, operands
 from hvexport.graph.shapes import infer_shapes
 from hvexport.runtime.errors import InputError
@@ -31,10 +31,10 @@ def read_onnx(source: Source, axes: Axes) -> tuple[ir.Model, bool]:
     common.ClearMetadataAndDocStringPass()(model)
     common.NameFixPass()(model)
     _declare_inputs(model.graph, source, axes)
-    tidy(model)
+    fold_small_constants(model)
     squeezes = source.options.batch == "dynamic" and _give_squeezes_axes(model)
     common.ShapeInferencePass(strict_mode=False)(model)
-    tidy(model, infer=True)
+    fold_small_constants(model, infer=True)
     return model, squeezes
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
-from hvexport.capture.source import Source, open_source
+from hvexport.capture.source import ForwardError, Source, open_source
 from hvexport.options import ModelOptions
 from hvexport.runtime.errors import InputError
 
@@ -21,8 +21,8 @@ def open_model(model: str | Path | nn.Module, options: ModelOptions) -> Iterator
     with ExitStack() as stack:
         try:
             source = stack.enter_context(open_source(model, options))
-        except InputError as error:
-            if options.batch != 1 or "fails in PyTorch" not in str(error):
+        except ForwardError as error:
+            if options.batch != 1:
                 raise
             try:
                 pair = stack.enter_context(open_source(model, replace(options, batch=2)))

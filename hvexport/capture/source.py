@@ -24,6 +24,10 @@ from hvexport.runtime.tensors import Feeds, InputSpec
 from hvexport.zoo.loading import check_finite
 
 
+class ForwardError(InputError):
+    """The module was made, and fails on its input."""
+
+
 @dataclass(frozen=True)
 class Source:
     """Exactly one of `module` and `onnx_path` is set.
@@ -88,7 +92,7 @@ def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
     except Exception as error:  # The user's code may raise anything.
         shapes = ", ".join("x".join(map(str, spec.shape)) for spec in inputs)
         works = None if options.inputs else _working_size(run, inputs)
-        raise InputError(
+        raise ForwardError(
             f"{loaded.name} fails in PyTorch on an input of {shapes}: {describe_error(error)}. "
             + (f"It runs with --size {works}" if works else loaded.size_hint)
         ) from error

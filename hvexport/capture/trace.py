@@ -11,7 +11,7 @@ from hvexport.capture.onnx_file import read_onnx
 from hvexport.capture.places import explain
 from hvexport.capture.program import Axes, Condition, Program, export, quiet
 from hvexport.capture.source import Source
-from hvexport.capture.translate import tidy, translate
+from hvexport.capture.translate import fold_small_constants, translate
 from hvexport.graph.edit import Array, fresh_name
 from hvexport.runtime.errors import HvexportError, InputError
 
@@ -40,7 +40,7 @@ def capture(source: Source, size: Size | None = None) -> Capture:
             captured = _batch_of_one(source, size)
         else:
             captured = _fixed_batch(source, size)
-        tidy(captured.model)
+        fold_small_constants(captured.model)
     return captured
 
 

@@ -44,8 +44,8 @@ def translate(program: ExportedProgram, opset: int, symbols: Mapping[Any, str]) 
     return model
 
 
-def tidy(model: ir.Model, infer: bool = False) -> None:
-    """Folds small constants, so that the exact rewrites find their operands ready."""
+def fold_small_constants(model: ir.Model, infer: bool = False) -> None:
+    """So that the exact rewrites find their operands ready."""
     optimizer.fold_constants(model, onnx_shape_inference=infer)
     _drop_unused(model)
     common.NameFixPass()(model)

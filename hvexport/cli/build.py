@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hvexport.cli.model_options import Model, with_model_options
+from hvexport.cli.model_options import Model, given, with_model_options
 from hvexport.runtime.console import Outcome
 
 
@@ -77,20 +77,20 @@ def build(
     from hvexport.jobs.build_options import engine_shapes
     from hvexport.jobs.recipe import apply_recipe
 
-    budget = _given(
+    budget = given(
         fp32_error=fp32_error,
         half_error=half_error,
         int8_error=int8_error,
         min_agreement=min_agreement,
         max_top1_loss=max_top1_loss,
     )
-    engine = _given(
+    engine = given(
         max_batch=max_batch,
         shapes=shapes and engine_shapes(shapes),
         workspace_mb=workspace_mb,
         compute_capabilities=compute_capability,
     )
-    settings = _given(
+    settings = given(
         targets=targets,
         precision=precision and ",".join(precision),
         calibration=calibration,
@@ -118,7 +118,3 @@ def _recorded_tuning(path: Path) -> dict[str, dict[str, Any]]:
     if path.name.endswith(".baseline.json"):
         return read_baseline(path).tuning
     return {item.key: item.tuning for item in Bundle(path).manifest.kept}
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {k: v for k, v in values.items() if v is not None and v is not False and v != []}

@@ -29,6 +29,7 @@ def check(
     from hvexport.jobs import check as job
 
     report = job.check(recipes, update=update, shard=shard, junit=junit, summary=summary)
-    if report.recipes and all(result.bad_input for result in report.recipes):
-        raise InputError("\n".join(str(result.error) for result in report.recipes))
-    return Outcome(report, str(report), report.passed)
+    unusable = [result for result in report.recipes if result.bad_input]
+    if unusable and unusable == report.recipes:
+        raise InputError("\n".join(str(result.error) for result in unusable))
+    return Outcome(report, str(report), report.passed, bool(unusable))

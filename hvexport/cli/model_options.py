@@ -41,6 +41,11 @@ _OPTIONS: dict[str, tuple[str, Any, str | None, str]] = {
 }
 
 
+def given(**values: Any) -> dict[str, Any]:
+    """The options that the user set."""
+    return {k: v for k, v in values.items() if v is not None and v is not False and v != []}
+
+
 def with_model_options(command: Callable[..., Result]) -> Callable[..., Result]:
     """Puts the MODEL OPTIONS in place of `command`'s parameter `options`.
 
@@ -49,9 +54,8 @@ def with_model_options(command: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> Result:
-        values = {name: arguments.pop(name) for name in _OPTIONS}
-        given = {k: v for k, v in values.items() if v is not None and v is not False and v != []}
-        return command(**arguments, options=given)
+        options = given(**{name: arguments.pop(name) for name in _OPTIONS})
+        return command(**arguments, options=options)
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     own = inspect.signature(command, eval_str=True).parameters.values()

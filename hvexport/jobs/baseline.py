@@ -8,21 +8,19 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
-from hvexport.jobs.portable import Census
+from hvexport.graph.census import Census
+from hvexport.jobs.sketch import Sketch
 from hvexport.runtime.bundle import PORTABLE, Bundle
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.machine import Machine, this_machine
 from hvexport.runtime.manifest import Candidate, TensorSpec
-from hvexport.runtime.records import from_json, read_versioned, to_json, write_whole
-from hvexport.runtime.sessions import Array
+from hvexport.runtime.records import from_json, read_versioned, significant, to_json, write_whole
 
 FORMAT, FORMAT_VERSION = "hvexport-baseline", 1
 
-_SKETCH_SIZE = 32
 _PACKAGES = "hvexport torch torchvision timm onnx onnx-ir onnxscript onnxsim pillow"
 _NOT_OPERATORS = ("Const", "Parameter", "Result")
 
@@ -33,32 +31,6 @@ class Graph:
     transposes: int
     rank: int
     size_bytes: int
-
-
-@dataclass
-class Sketch:
-    """An output's values, given seeded signs and summed into a few bins (a count sketch).
-
-    Every value is in a bin, and two sketches lie about as far apart as their outputs do.
-    """
-
-    norm: float
-    bins: list[float]
-
-    @classmethod
-    def of(cls, output: Array) -> "Sketch":
-        values = np.nan_to_num(output.astype(np.float64).ravel(), posinf=0, neginf=0)
-        bins: Array = values
-        if len(values) > _SKETCH_SIZE:
-            draws = np.random.RandomState(0).randint(0, 2 * _SKETCH_SIZE, len(values), np.int32)
-            bins = np.bincount(draws // 2, values * (1 - 2 * (draws % 2)), _SKETCH_SIZE)
-        return cls(_short(np.square(values).sum() ** 0.5, 8), [_short(value, 8) for value in bins])
-
-    def distance(self, now: "Sketch") -> float:
-        """An estimate of the relative error between the two outputs."""
-        if len(now.bins) != len(self.bins):
-            return np.inf
-        return float(np.linalg.norm(np.subtract(now.bins, self.bins)) / (self.norm or 1))
 
 
 @dataclass
@@ -161,7 +133,7 @@ def _figures(bundle: Bundle, candidate: Candidate) -> Figures:
     figures.checked = candidate.checked
     if candidate.precision != "fp32":
         error = candidate.accuracy.error if candidate.accuracy else candidate.stored_error
-        figures.error = None if error is None else _short(error, 3)
+        figures.error = None if error is None else significant(error, 3)
     if candidate.precision == "int8":
         figures.int8_share = round(candidate.int8_share, 3)
         figures.float_layers = [
@@ -181,7 +153,3 @@ def _graph(files: list[Path]) -> Graph:
     ranks = [len(port.findall("dim")) for op in operators for port in op.iterfind("output/port")]
     transposes = sum(operator.get("type") == "Transpose" for operator in operators)
     return Graph(len(operators), transposes, max(ranks, default=0), size)
-
-
-def _short(number: float, digits: int) -> float:
-    return float(f"{number:.{digits}g}")

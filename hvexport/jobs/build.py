@@ -18,6 +18,7 @@ from hvexport.jobs.build_options import BuildOptions
 from hvexport.jobs.candidates import Entry, Judge
 from hvexport.jobs.evidence import Evidence, gather_evidence, scaling
 from hvexport.jobs.export import default_stem, model_options
+from hvexport.jobs.frames import check_takes_frames
 from hvexport.jobs.manifest import describe_build, save_portable
 from hvexport.jobs.parity import CPU_TARGETS
 from hvexport.jobs.portable import make_portable
@@ -30,7 +31,7 @@ from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.manifest import BASELINE, Candidate, Manifest, Selection
 from hvexport.runtime.metrics import PRECISIONS
 from hvexport.runtime.progress import log
-from hvexport.runtime.staging import Staging, stage_bundle
+from hvexport.runtime.staging import Staging, check_destination, stage_bundle
 from hvexport.runtime.table import bundle_text
 from hvexport.runtime.timing import race
 from hvexport.targets import TARGETS, Target
@@ -62,11 +63,11 @@ def build(
     model, output, options = apply_recipe(model, output, options)
     own = [item.name for item in fields(BuildOptions)]
     settings = BuildOptions(**{name: options.pop(name) for name in own if name in options})
+    if output is not None:
+        check_destination(Path(output))
     with open_model(model, model_options(options, own)) as source:
-        if settings.uint8_input and source.preprocessing is None:
-            raise InputError(
-                "--uint8-input needs a model whose first input is an RGB or grey image"
-            )
+        if settings.uint8_input:
+            check_takes_frames(source.preprocessing)
         evidence = gather_evidence(source, settings)
         wanted = _wanted(source, evidence, settings)
         path = Path(f"{default_stem(source)}.bundle" if output is None else output)

@@ -7,7 +7,7 @@ from typing import Any
 from hvexport.runtime.dataset import SampleSource
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.metrics import PRECISIONS, Budget
-from hvexport.runtime.sessions import MAX_THREADS, check_target
+from hvexport.runtime.sessions import check_target, check_threads
 from hvexport.runtime.tensorrt_build import EngineOptions
 
 _CHOICES = {
@@ -51,8 +51,7 @@ class BuildOptions:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} is {' or '.join(choices)}, not {getattr(self, name)!r}")
-        if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
-            raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}")
+        check_threads(self.threads)
 
     @property
     def named(self) -> tuple[str, ...]:

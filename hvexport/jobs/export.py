@@ -15,15 +15,15 @@ from torch import nn
 from hvexport import targets
 from hvexport.capture.opening import open_model
 from hvexport.capture.source import Source
-from hvexport.jobs.frames import accept_frames, as_frames
+from hvexport.graph.census import Census
+from hvexport.jobs.blame import failure_text
+from hvexport.jobs.frames import accept_frames, as_frames, check_takes_frames
 from hvexport.jobs.locate import first_divergence
 from hvexport.jobs.metadata import PRODUCER
 from hvexport.jobs.parity import CPU_TARGETS
 from hvexport.jobs.portable import (
-    Census,
     GraphReport,
     Portable,
-    failure_text,
     make_portable,
     verify,
 )
@@ -64,9 +64,7 @@ class Export:
         if self.labels:
             more = f" and {len(self.labels) - 5} more" * (len(self.labels) > 5)
             rows.append(("classes", ", ".join(self.labels[:5]) + more))
-        rows += [
-            ("rewrite", f"{s.name}: {s.changes} {s.effect}") for s in graph.rewrites if s.changes
-        ]
+        rows += [("rewrite", f"{s.name}: {s.count} {s.effect}") for s in graph.rewrites if s.count]
         rows += [("left out", f"{name}, at fault: {why}") for name, why in graph.skipped.items()]
         rows += [
             ("nodes", f"{before.nodes} -> {after.nodes}"),
@@ -99,10 +97,8 @@ def export_onnx(
     if output is not None:
         _check_output(Path(output), model)
     with open_model(model, settings) as source:
-        if uint8_input and source.preprocessing is None:
-            raise InputError(
-                "--uint8-input needs a model whose first input is an RGB or grey image"
-            )
+        if uint8_input:
+            check_takes_frames(source.preprocessing)
         path = _default_path(source, target, uint8_input) if output is None else Path(output)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{uuid.uuid4().hex[:12]}.draft.onnx")

@@ -13,6 +13,11 @@ from hvexport.runtime.images import Preprocessing
 INPUT_KEY, FRAMES = "hvexport.input", "uint8 NHWC"
 
 
+def check_takes_frames(preprocessing: Preprocessing | None) -> None:
+    if preprocessing is None:
+        raise InputError("--uint8-input needs a model whose first input is an RGB or grey image")
+
+
 def accept_frames(model: ir.Model, preprocessing: Preprocessing) -> None:
     """Changes the first input, in place and under its own name, from float NCHW to uint8 NHWC."""
     graph, channels = model.graph, len(preprocessing.mean)

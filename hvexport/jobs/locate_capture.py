@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch import nn
@@ -22,12 +21,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from hvexport.capture.places import Place, module_paths, place_in
 from hvexport.capture.source import Source
 from hvexport.capture.source_io import flatten_outputs
-from hvexport.graph.edit import Array
 from hvexport.graph.evaluate import Feeds, evaluator
-from hvexport.runtime.metrics import relative_error
-
-_BUCKETS = 61
-_SIGNS = np.random.default_rng(0).choice([-1.0, 1.0], 4099).astype(np.float32)
+from hvexport.jobs.sketch import Sketch
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +30,8 @@ class _Result:
     order: int
     place: Place
     size: int
-    sketch: Array
+    sketch: Sketch
     parents: list["_Result"]
-
-
-def _sketch(array: Array) -> Array:
-    """A few signed sums that lie about as far apart as the whole tensors do."""
-    flat = np.nan_to_num(array.astype(np.float64).ravel(), posinf=0, neginf=0)
-    signed = np.pad(flat * np.resize(_SIGNS, flat.size), (0, -flat.size % _BUCKETS))
-    sums: Array = signed.reshape(-1, _BUCKETS).sum(0)
-    return sums
 
 
 class _Recorder(TorchFunctionMode):
@@ -68,7 +55,7 @@ class _Recorder(TorchFunctionMode):
     def note(self, tensor: torch.Tensor, place: Place, parents: list[_Result]) -> None:
         self.count += 1
         values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().numpy()
-        self.results[tensor] = _Result(self.count, place, values.size, _sketch(values), parents)
+        self.results[tensor] = _Result(self.count, place, values.size, Sketch.of(values), parents)
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -82,7 +69,7 @@ def divergence_in_capture(
     made = [v for node in model.graph for v in node.outputs if isinstance(v.type, ir.TensorType)]
     sketches = defaultdict(list)
     for array in (*feeds.values(), *evaluator(model, made)(feeds)):
-        sketches[array.size].append(_sketch(array))
+        sketches[array.size].append(Sketch.of(array))
 
     recorder = _Recorder(source.module)
     tensors = {name: torch.tensor(array) for name, array in feeds.items()}
@@ -99,7 +86,7 @@ def divergence_in_capture(
         if result in seen:
             continue
         seen.add(result)
-        if all(relative_error(s, result.sketch) > tolerance for s in sketches[result.size]):
+        if all(result.sketch.distance(s) > tolerance for s in sketches[result.size]):
             wrong.append(result)
             pending += result.parents
     return min(wrong, key=lambda result: result.order).place if wrong else None

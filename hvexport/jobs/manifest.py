@@ -16,7 +16,6 @@ from hvexport.runtime.machine import this_machine
 from hvexport.runtime.manifest import (
     Manifest,
     ReferenceRow,
-    RewriteRecord,
     RewriteReport,
     SourceRecord,
     TensorSpec,
@@ -81,7 +80,7 @@ def describe_build(workshop: Workshop, model: ir.Model, entries: list[Entry]) ->
         list(source.labels or ()) or workshop.evidence.class_names(source.classes or 0),
         options.budget,
         RewriteReport(
-            [RewriteRecord(step.name, step.effect, step.changes) for step in report.rewrites],
+            report.rewrites,
             *(report.before.nodes, report.after.nodes),
             *(report.before.transposes, report.after.transposes),
         ),

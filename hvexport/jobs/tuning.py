@@ -11,11 +11,10 @@ from hvexport.graph.edit import Array
 from hvexport.graph.files import file_bytes
 from hvexport.jobs.variants import GRAPH, Variant, Workshop
 from hvexport.quantize.placement import price_of_error
-from hvexport.quantize.simulation import simulate
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.metrics import Comparison, score_output
 from hvexport.runtime.progress import log
-from hvexport.runtime.sessions import Session, SessionError, open_session
+from hvexport.runtime.sessions import Session, SessionError
 from hvexport.runtime.tensors import Feeds
 from hvexport.runtime.timing import race
 from hvexport.targets import Form, Target
@@ -131,12 +130,7 @@ class Tuner:
             variant = safer
 
     def _open(self, variant: Variant, content: bytes) -> Session:
-        threads = self.options.threads
-        if variant.target.name == "tensorrt":
-            return simulate(content, threads)
-        return open_session(
-            variant.target.name, content, threads=threads, settings=variant.settings
-        )
+        return variant.target.open_for_tuning(content, self.options.threads, variant.settings)
 
     def _strain(self, variant: Variant, session: Session, photos: int) -> float:
         """The share of the budget that a variant uses, by its tightest limit."""

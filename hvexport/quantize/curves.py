@@ -12,6 +12,7 @@ import torch
 from scipy import optimize, special
 
 from hvexport.graph.edit import Array
+from hvexport.runtime.records import significant
 
 Step = tuple[str, float | None]
 
@@ -92,4 +93,4 @@ def fit(curve: str, activation: str, counts: Array) -> tuple[float, ...]:
         ftol=1e-4,
         max_nfev=60,
     )
-    return tuple(float(f"{figure:.5g}") for figure in found.x)
+    return tuple(map(significant, found.x))

@@ -19,7 +19,7 @@ from hvexport.quantize.encodings import WIDTH_STEPS, Encoding, OutputBounds, Sum
 from hvexport.quantize.ranges import Range
 from hvexport.quantize.sites import Site, find_sites
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.records import from_json, read_versioned, to_json
+from hvexport.runtime.records import from_json, read_versioned, significant, to_json
 
 FORMAT, FORMAT_VERSION = "hvexport-calibration", 1
 
@@ -115,8 +115,8 @@ def _norm(layers: Iterable[Layer]) -> float:
 
 
 def _curves(calibration: Calibration, key: str) -> _Curves:
-    rows = [(s.curve, list(s.figures), _short(s.error)) for s in calibration.stand_ins[key]]
-    return _Curves(_short(_norm([calibration.activations[key].layer])), rows)
+    rows = [(s.curve, list(s.figures), significant(s.error)) for s in calibration.stand_ins[key]]
+    return _Curves(significant(_norm([calibration.activations[key].layer])), rows)
 
 
 def _stand_in(key: str, curve: str, figures: list[float], error: float) -> StandIn:
@@ -126,15 +126,17 @@ def _stand_in(key: str, curve: str, figures: list[float], error: float) -> Stand
     return StandIn(curve, tuple(figures), error)
 
 
-def _short(number: float) -> float:
-    return float(f"{number:.5g}")
-
-
 def _entry(calibration: Calibration, key: str) -> _Entry:
     summary = calibration.summaries[key]
     unsigned, signed = (
         [
-            (e.strength, e.shifted, _short(e.range.low), _short(e.range.high), _short(e.noise))
+            (
+                e.strength,
+                e.shifted,
+                significant(e.range.low),
+                significant(e.range.high),
+                significant(e.noise),
+            )
             for e in own
         ]
         for own in (summary.unsigned, summary.signed)
@@ -142,13 +144,13 @@ def _entry(calibration: Calibration, key: str) -> _Entry:
     steps = np.rint(-np.log2(summary.width) * WIDTH_STEPS).astype(np.uint8)
     output = summary.output
     return _Entry(
-        _short(_norm(calibration.sites[key].layers)),
-        _short(calibration.gains[key]),
+        significant(_norm(calibration.sites[key].layers)),
+        significant(calibration.gains[key]),
         _packed(summary.mean),
         base64.b64encode(steps.tobytes()).decode(),
         unsigned,
         signed,
-        (_packed(output.low), _packed(output.high), _short(output.noise)) if output else None,
+        (_packed(output.low), _packed(output.high), significant(output.noise)) if output else None,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from hvexport.runtime.availability import portable, runnable
 from hvexport.runtime.bundle import PORTABLE, Bundle
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.flags import DEFAULT_SECONDS
+from hvexport.runtime.flags import DEFAULT_SECONDS, MAX_BATCH
 from hvexport.runtime.machine import thermals, this_machine, usable_cores
 from hvexport.runtime.manifest import Candidate
 from hvexport.runtime.parity import stored_parity
@@ -19,10 +19,10 @@ from hvexport.runtime.probe import probe
 from hvexport.runtime.profile import by_module, by_precision
 from hvexport.runtime.progress import log, track
 from hvexport.runtime.results import BenchResult, Choice, Measurement
-from hvexport.runtime.sessions import MAX_THREADS, Array, Session, SessionError
+from hvexport.runtime.sessions import Array, Session, SessionError, check_threads
 from hvexport.runtime.timing import clearly_faster, race
 
-MAX_BATCH, MAX_SECONDS = 1024, 3600
+MAX_SECONDS = 3600
 
 Engines = dict[str, bytes]
 """Candidate key -> the engine that this device built for it."""
@@ -41,10 +41,10 @@ class BenchOptions:
     """Spent timing each candidate, at each thread count and batch size."""
 
     def __post_init__(self) -> None:
-        limits = ("threads", self.threads, MAX_THREADS), ("batch", self.batches, MAX_BATCH)
-        for name, values, limit in limits:
-            if not all(1 <= value <= limit for value in values):
-                raise InputError(f"{name} must be from 1 to {limit}, not {values}")
+        for threads in self.threads:
+            check_threads(threads)
+        if not all(1 <= batch <= MAX_BATCH for batch in self.batches):
+            raise InputError(f"batch must be from 1 to {MAX_BATCH}, not {self.batches}")
         if not 0 <= self.seconds <= MAX_SECONDS:
             raise InputError(f"seconds must be from 0 to {MAX_SECONDS}, not {self.seconds}")
 

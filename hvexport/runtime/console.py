@@ -26,6 +26,7 @@ class Outcome:
     result: Any
     text: str
     passed: bool = True
+    bad_input: bool = False
 
 
 def run_command(command: Callable[[], Outcome], as_json: bool, quiet: bool = False) -> int:
@@ -44,7 +45,8 @@ def run_command(command: Callable[[], Outcome], as_json: bool, quiet: bool = Fal
     text = dumps(outcome.result) if as_json else printable(outcome.text)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
-    return 0 if outcome.passed else CheckFailed.exit_status
+    failure = InputError if outcome.bad_input else CheckFailed
+    return 0 if outcome.passed else failure.exit_status
 
 
 def _explain(error: BaseException) -> tuple[str, int]:

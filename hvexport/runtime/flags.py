@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from hvexport.runtime.errors import InputError
 
 DEFAULT_SECONDS = 2.0
+MAX_BATCH = 1024
 SERVE = "--serve"
 
 BENCH = "Check and time a bundle's candidates, and name the fastest that passes."

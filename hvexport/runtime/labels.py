@@ -2,7 +2,6 @@
 
 import csv
 import json
-import logging
 import pkgutil
 import re
 import unicodedata
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.progress import log
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
@@ -26,8 +26,6 @@ _ROW = re.compile(
 )
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
 _MAX_LINE = 4096
-
-log = logging.getLogger("hvexport")
 
 
 def _read_lines(path: Path) -> list[str]:

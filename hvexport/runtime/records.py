@@ -32,6 +32,11 @@ def to_json(value: Any) -> Any:
     return to_json(value.tolist()) if hasattr(value, "tolist") else value
 
 
+def significant(number: float, digits: int = 5) -> float:
+    """Rounded, so that a stored file is short and does not change with the last bit."""
+    return float(f"{number:.{digits}g}")
+
+
 def dumps(value: Any) -> str:
     return json.dumps(to_json(value), indent=1)
 

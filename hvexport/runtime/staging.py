@@ -103,19 +103,19 @@ def stage_bundle(destination: str | os.PathLike[str]) -> Iterator[Staging]:
     build of the same destination waits for the first.
     """
     destination = Path(destination).resolve()
-    _check_replaceable(destination)
+    check_destination(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
     work = destination.with_name(f".{destination.name}.hvexport-staging")
     with _exclusive(destination):
         _clear(work, destination)  # what a killed build left
         try:
-            _our_files(destination)
             yield Staging(destination, work)
         finally:
             _clear(work, destination)
 
 
-def _check_replaceable(destination: Path) -> None:
+def check_destination(destination: Path) -> None:
+    destination = destination.resolve()
     if destination.is_file():
         raise InputError(f"{destination} is a file, and a bundle is a folder: choose another -o")
     if os.path.ismount(destination) or Path.cwd().is_relative_to(destination):
@@ -123,6 +123,7 @@ def _check_replaceable(destination: Path) -> None:
             f"{destination} is in use as a working folder or mount point, and a bundle is "
             f"replaced whole: name a new folder, such as -o {destination / 'bundle'}"
         )
+    _our_files(destination)
 
 
 def _our_files(folder: Path) -> list[str]:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from hvexport.graph.files import file_bytes
 from hvexport.quantize.placement import Rules
 from hvexport.quantize.plan import Integers
+from hvexport.runtime.sessions import Session, open_session
 
 Form = Mapping[str, Any]
 """One value for each of a target's knobs. It is plain JSON, and decides the file that is made."""
@@ -40,6 +41,11 @@ class Target(ABC):
 
     def settings(self, precision: str, form: Form) -> dict[str, Any]:
         return {}
+
+    def open_for_tuning(
+        self, content: bytes, threads: int | None, settings: Mapping[str, Any]
+    ) -> Session:
+        return open_session(self.name, content, threads=threads, settings=settings)
 
     def save(self, model: ir.Model, precision: str, stem: Path) -> list[Path]:
         """Writes the files; the runtime opens the first."""

@@ -1,6 +1,7 @@
 """TensorRT: strongly typed ONNX, with symmetric Q/DQ placed as NVIDIA asks."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,9 +18,11 @@ from hvexport.graph.edit import (
 from hvexport.quantize.encodings import Encoding
 from hvexport.quantize.placement import Rules
 from hvexport.quantize.plan import Integers
+from hvexport.quantize.simulation import simulate
 from hvexport.quantize.sites import Site
 from hvexport.rewrites.simplify import tidy
 from hvexport.runtime.errors import CheckFailed
+from hvexport.runtime.sessions import Session
 from hvexport.targets.base import Form, Target
 from hvexport.targets.forms.qdq import insert_qdq
 
@@ -46,6 +49,12 @@ class TensorRt(Target):
         tidy(model)
         _quantize_skips(model.graph)
         check_quantizers(model.graph)
+
+    def open_for_tuning(
+        self, content: bytes, threads: int | None, settings: Mapping[str, Any]
+    ) -> Session:
+        """Simulated even where there is a GPU, so that every machine makes the same file."""
+        return simulate(content, threads)
 
 
 def _quantize_skips(graph: ir.Graph) -> None:

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from hvexport.graph.edit import constant
 from hvexport.graph.files import file_bytes
-from hvexport.graph.shapes import infer_shapes
 from hvexport.quantize.calibration import Techniques, calibrate
 from hvexport.quantize.placement import placements
 from hvexport.quantize.ranges import Criterion, Range, choose_range
@@ -47,8 +46,7 @@ def lowered(model, target="onnxruntime", techniques=None, paired=True, make=batc
     batches = [make(str(index)) for index in range(16)]
     calibration = calibrate(model, batches, batches[:4], techniques or Techniques())
     placement = next(placements(calibration, TARGETS[target].rules, max_error=0.01))
-    result, integers = calibration.quantized(placement.encodings, paired)
-    infer_shapes(result)
+    result, integers = calibration.quantized(placement.encodings, placement.stand_ins, paired)
     TARGETS[target].lower(result, TARGETS[target].usual_form("int8"), integers)
     return result
 
@@ -155,7 +153,7 @@ def test_statistics_keep_the_same_size_however_many_batches():
 
     def kept(count):
         batches = (batch(str(index)) for index in range(count))
-        found = gather(model, find_sites(model.graph), batches)["w"]
+        found = gather(model, find_sites(model.graph), [], batches)[0]["w"]
         parts = [*vars(found.inputs).values(), *vars(found.moments).values()]
         return [len(part) if isinstance(part, list) else np.asarray(part).size for part in parts]
 

@@ -4,7 +4,7 @@ from graphs import assert_same, graph, ops, rewritten
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvexport.jobs.portable import Census
+from hvexport.graph.census import Census
 from hvexport.rewrites.gather_moves import gather_moves
 from hvexport.rewrites.hoist_rows import hoist_rows
 from hvexport.rewrites.join_transposes import join_transposes

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_graphs import random_graph
 
-from hvexport.jobs.portable import Census
+from hvexport.graph.census import Census
 from hvexport.rewrites.pipeline import apply_rewrite, pipeline
 from hvexport.targets import TARGETS
 

@@ -24,7 +24,7 @@ def static_sizes(value: ir.Value | None, start: int = 0) -> list[int] | None:
     return sizes if len(sizes) == len(dims) else None
 
 
-def along(array: Array, axis: int) -> Array:
+def _broadcasting(array: Array, axis: int) -> Array:
     """A vector shaped to broadcast along `axis`."""
     return array.reshape(-1, *[1] * (-1 - axis))
 
@@ -41,7 +41,7 @@ def resample(emit: Emit, x: ir.Value, axis: int, weights: Array) -> ir.Value:
     for index in np.argsort(weights == 0, axis=1, kind="stable")[:, :taps].T:
         term, weight = emit("Gather", x, index, axis=axis), weights[np.arange(outputs), index]
         if (weight != 1).any():
-            term = emit("Mul", term, along(weight, axis))
+            term = emit("Mul", term, _broadcasting(weight, axis))
         total = term if total is None else emit("Add", total, term)
     assert total is not None
     return total

@@ -28,6 +28,11 @@ def check_target(target: str) -> None:
         raise InputError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
 
 
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+
+
 def open_session(
     target: str,
     model: Path | bytes,
@@ -43,8 +48,7 @@ def open_session(
     OpenVINO device, an ONNX Runtime provider or a CUDA device's number. `profile` allows
     `Session.profile`, and slows every run.
     """
-    if threads is not None and not 1 <= threads <= MAX_THREADS:
-        raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+    check_threads(threads)
     session_class = _backend(target).SESSION
     session: Session = session_class(model, threads, dict(settings or {}), device, profile)
     return session
