@@ -8,6 +8,7 @@ import onnx_ir as ir
 from hvexport.graph.shapes import infer_shapes
 from hvexport.rewrites.affines import fold_affines
 from hvexport.rewrites.commute import commute_layers
+from hvexport.rewrites.drop_expands import drop_expands
 from hvexport.rewrites.exact import EXACT
 from hvexport.rewrites.gather_moves import gather_moves
 from hvexport.rewrites.hoist_rows import hoist_rows
@@ -36,6 +37,7 @@ _SPEED = [
     # One spelling for each thing, so that no later rewrite needs to know the others.
     Rewrite("linears", "products made plain MatMuls", plain_linears),
     Rewrite("norms", "norms and scales split into Mul and Add", plain_affines),
+    Rewrite("expands", "Expands left to broadcasting", drop_expands),
     Rewrite("gates", "gates moved behind attention", delay_gates),
     Rewrite("commute", "layers moved to the smaller map", commute_layers),
     # Layout comes before algebra, as it brings layers together and 1x1 convolutions to MatMuls.

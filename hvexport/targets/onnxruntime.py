@@ -34,7 +34,8 @@ def _saving(site: Site, encoding: Encoding) -> float:
     passes = (scales and not site.absorbs_scale) + (shifts and not site.absorbs_shift)
     passes = passes or (site.reads_norm and (scales or shifts))  # it loses the leaner kernel
     arithmetic = (0.016 if site.is_depthwise else 0.0026) * site.multiply_adds
-    return arithmetic + 0.03 * site.weights - (0.06 + 0.12 * passes) * site.input_size
+    reorders = 0.12 * site.is_conv  # a float convolution among tokens must have its own layout
+    return arithmetic + 0.03 * site.weights + (reorders - 0.06 - 0.12 * passes) * site.input_size
 
 
 class OnnxRuntime(Target):

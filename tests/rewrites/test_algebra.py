@@ -4,6 +4,7 @@ from graphs import assert_left_alone, graph, ops, rewritten
 
 from hvexport.rewrites.affines import fold_affines
 from hvexport.rewrites.commute import commute_layers
+from hvexport.rewrites.drop_expands import drop_expands
 from hvexport.rewrites.key_bias import drop_key_biases
 from hvexport.rewrites.late_gates import delay_gates
 from hvexport.rewrites.merge_linears import merge_linears
@@ -194,3 +195,30 @@ def test_a_pointwise_layer_runs_after_a_pool_that_counts_no_padding():
     after = rewritten(graph(text.format(0), **constants), commute_layers)
     assert ops(after) == ["AveragePool", "Conv"]
     assert_left_alone(graph(text.format(1), **constants), commute_layers)
+
+
+def test_an_expand_is_left_to_broadcasting():
+    def divided(width):
+        return graph(
+            f"""(float[6,{width}] x, float[6,1] n) => (float[6,8] y) {{
+            e = Expand(n, whole)
+            y = Div(x, e) }}""",
+            whole=[6, 8],
+        )
+
+    assert ops(rewritten(divided(8), drop_expands)) == ["Div"]
+    assert_left_alone(divided(1), drop_expands)
+
+
+@pytest.mark.parametrize("batch", [2, "batch"])
+def test_the_scale_of_cosine_attention_goes_to_the_norms(batch):
+    model = graph(
+        f"""(float[{batch},3,9,8] q, float[{batch},3,8,9] k) => (float[{batch},3,9,9] y) {{
+        n = ReduceL2(q, last)
+        u = Div(q, n)
+        s = MatMul(u, k)
+        y = Mul(s, scale) }}""",
+        last=[-1],
+        scale=(3, 1, 1),
+    )
+    assert ops(rewritten(model, fold_affines)) == ["ReduceL2", "Mul", "Div", "MatMul"]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from hvexport.graph.shapes import dims
 from hvexport.rewrites.affines import fold_affines
+from hvexport.targets.forms.averages import mean_by_matrix
 from hvexport.targets.forms.epilogues import separate_transposes
 from hvexport.targets.forms.norms import norms_by_instance
 from hvexport.targets.forms.packing import pack_broadcasts, pack_dot_products
@@ -137,3 +138,30 @@ def test_one_reshape_reads_a_map_that_becomes_tokens():
     )
     (reader,) = rewritten(model, separate_transposes).graph[0].outputs[0].consumers()
     assert dims(reader.outputs[0]) == (1, 16, 8)
+
+
+def test_a_map_that_comes_back_from_tokens_never_left():
+    model = graph(
+        """(float[1,8,4,4] x) => (float[1,4,4,8] y, float[1,8,4,4] z) {
+        t = Transpose<perm=[0,2,3,1]>(x)
+        y = Tanh(t)
+        m = Transpose<perm=[0,3,1,2]>(t)
+        z = Relu(m) }"""
+    )
+    assert ops(rewritten(model, separate_transposes)) == ["Transpose", "Tanh", "Relu"]
+
+
+@pytest.mark.parametrize(
+    ("shift", "expected"), [(0.5, ["MatMul", "Add"]), ((8,), ["Mul", "Add", "MatMul"])]
+)
+def test_a_mean_comes_before_a_scale_and_shift_by_one_number(shift, expected):
+    model = graph(
+        """(float[2,16,8] x) => (float[2,1,8] y) {
+        a = Mul(x, scale)
+        b = Add(a, shift)
+        y = ReduceMean(b, tokens) }""",
+        scale=3.0,
+        shift=shift,
+        tokens=[1],
+    )
+    assert ops(rewritten(model, mean_by_matrix)) == expected

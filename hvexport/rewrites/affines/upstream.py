@@ -50,10 +50,10 @@ def absorb_upstream(
             return _joined([first_of(0), _constant(node, change)])
         alike = (node.op_type == "Mul") == change.scales
         return _constant(node, change) if alike and not layers_only else None
-    if node.op_type == "Mul":  # a gate
+    if node.op_type in ("Mul", "Div"):  # a gate
         if not change.scales:
             return None
-        edits = first_of(0, 1)
+        edits = first_of(0, 1) if node.op_type == "Mul" else first_of(0)
         return edits if edits is not None or layers_only else _small_gate(node, change)
     if node.op_type == "LayerNormalization":
         return None if layers_only else _norm(node, change)
@@ -104,15 +104,22 @@ def _constant(node: ir.Node, change: Change) -> Edits | None:
 
 
 def _small_gate(node: ir.Node, change: Change) -> Edits | None:
-    """Scaling a gate that has one figure a channel costs next to nothing."""
-    sizes = [one_sample(known_dims(value))[1:] for value in node.inputs]
-    per_channel = change.pattern.shape[1:]
-    if len(change.pattern) > 1 or sizes.count(per_channel) != 1:
+    """Scaling a gate that has one figure a channel, or a row, costs next to nothing."""
+    pattern, whole = change.pattern, known_dims(node.outputs[0])
+
+    def takes_it(index: int) -> bool:
+        own = known_dims(node.inputs[index])
+        if len(own) != pattern.ndim or own == whole:
+            return False
+        return all(size in (1, room) for size, room in zip(pattern.shape, own, strict=True))
+
+    index = next(filter(takes_it, (0, 1)), None)
+    if index is None or not pattern.all():
         return None
-    index = sizes.index(per_channel)
+    figures = 1 / pattern if (node.op_type, index) == ("Div", 1) else pattern
 
     def edit() -> None:
-        node.replace_input_with(index, Emitter(node)("Mul", node.inputs[index], change.pattern))
+        node.replace_input_with(index, Emitter(node)("Mul", node.inputs[index], figures))
 
     return [edit]
 

@@ -11,7 +11,18 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, Emitter, attribute, constant, nodes, operand, replace
+from hvexport.graph.edit import (
+    Array,
+    Emitter,
+    attribute,
+    constant,
+    nodes,
+    operand,
+    operands,
+    producer,
+    replace,
+)
+from hvexport.graph.moves import unshaped
 from hvexport.graph.shapes import BATCH, dims, known_dims, reshape
 from hvexport.rewrites.exact.resize import axis_weights
 
@@ -54,11 +65,27 @@ def mean_by_matrix(model: ir.Model) -> int:
         if last - first >= axes.size or inner == 1 or count % BATCH == 0:
             continue
         emit = Emitter(node)
-        rows = reshape(emit, node.inputs[0], [prod(sizes[:first]), count, inner])  # type: ignore[arg-type]
-        mean = emit("MatMul", np.full((1, count), 1 / count), rows)
+        source, scale, shift = _without_affines(operands(node)[0])
+        rows = reshape(emit, source, [prod(sizes[:first]), count, inner])
+        mean = emit("MatMul", np.full((1, count), scale / count), rows)
+        mean = emit("Add", mean, shift) if shift else mean
         replace(node.outputs[0], reshape(emit, mean, known_dims(node.outputs[0])))
         changes += 1
     return changes
+
+
+def _without_affines(value: ir.Value) -> tuple[ir.Value, float, float]:
+    """A scale and shift by one number can follow the mean, and so fuse with their other reader."""
+    scale, shift = 1.0, 0.0
+    while node := producer(unshaped(value), "Mul", "Add"):
+        if (figure := constant(node.inputs[1])) is None or figure.ndim:
+            break
+        if node.op_type == "Mul":
+            scale *= float(figure)
+        else:
+            shift += scale * float(figure)
+        value = operands(node)[0]
+    return value, scale, shift
 
 
 def tiles_map(pool: ir.Node) -> bool:

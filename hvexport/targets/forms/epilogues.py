@@ -1,7 +1,8 @@
 """OpenVINO drops the transposes around a convolution only where it finds them in one form.
 
 1. Transpose -> several readers                      a Transpose for each, or one Reshape for all
-2. Conv -> Transpose -> activation, scale or shift   the Transpose last, so that the rest is fused
+2. map -> tokens -> map                              the map itself
+3. Conv -> Transpose -> activation, scale or shift   the Transpose last, so that the rest is fused
 """
 
 import onnx_ir as ir
@@ -13,10 +14,11 @@ from hvexport.graph.edit import (
     constant,
     nodes,
     operands,
+    producer,
     replace,
     sole_consumer,
 )
-from hvexport.graph.moves import chain_from
+from hvexport.graph.moves import chain_from, unshaped
 from hvexport.graph.ops import ACTIVATIONS, silu_of
 from hvexport.graph.shapes import dims, known_dims
 
@@ -24,7 +26,10 @@ from hvexport.graph.shapes import dims, known_dims
 def separate_transposes(model: ir.Model) -> None:
     for transpose in nodes(model.graph, "Transpose"):
         perm, uses = tuple(attribute(transpose, "perm", ())), list(transpose.outputs[0].uses())
-        if perm == (0, 3, 1, 2):
+        before = producer(unshaped(operands(transpose)[0]), "Transpose")
+        if perm == (0, 3, 1, 2) and before and _undoes(transpose, before):
+            replace(transpose.outputs[0], operands(before)[0])
+        elif perm == (0, 3, 1, 2):
             for reader, index in uses[1:]:
                 own = Emitter(transpose)("Transpose", transpose.inputs[0], perm=perm)
                 reader.replace_input_with(index, own)
@@ -35,6 +40,12 @@ def separate_transposes(model: ir.Model) -> None:
                 if tokens and node is not tokens:
                     node.replace_input_with(0, tokens.outputs[0])
     model.graph.sort()
+
+
+def _undoes(to_map: ir.Node, before: ir.Node) -> bool:
+    sizes = dims(to_map.outputs[0])
+    same = sizes is not None and sizes == dims(before.inputs[0])
+    return same and tuple(attribute(before, "perm", ())) == (0, 2, 3, 1)
 
 
 def finish_before_transposing(model: ir.Model) -> int:

@@ -42,8 +42,12 @@ def pack_dot_products(model: ir.Model, quantized: Collection[str]) -> int:
         result = layer.copy(
             emit, source, np.kron(np.eye(count), layer.weight), layer.bias.repeat(count)
         )
-        if (after := sole_consumer(output, *ACTIVATIONS)) and len(after.inputs) == 1:
-            result, output = emit(after.op_type, result, **attributes(after)), after.outputs[0]
+        while after := sole_consumer(output, "Add", "Mul", *ACTIVATIONS):
+            figures = [constant(value) for value in after.inputs[1:]]
+            if any(figure is None or figure.ndim for figure in figures):
+                break
+            result = emit(after.op_type, result, *figures, **attributes(after))
+            output = after.outputs[0]
         replace(output, reshape(emit, result, known_dims(output)))
         changes += 1
     return changes

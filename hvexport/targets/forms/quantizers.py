@@ -20,7 +20,7 @@ from hvexport.graph.edit import (
     sole_consumer,
 )
 from hvexport.graph.layers import Layer, averages_rows
-from hvexport.graph.moves import is_move, unshaped
+from hvexport.graph.moves import is_move
 from hvexport.graph.ops import ACTIVATIONS
 from hvexport.graph.shapes import dims, reshape
 from hvexport.rewrites.gather_moves import as_gather
@@ -63,8 +63,14 @@ def gather_bytes(model: ir.Model) -> int:
     return sum(
         as_gather([node])
         for node in nodes(model.graph, "Transpose")
-        if producer(unshaped(operands(node)[0]), "DequantizeLinear") and is_move(node)
+        if is_move(node) and _is_quantized(operands(node)[0])
     )
+
+
+def _is_quantized(value: ir.Value) -> bool:
+    while node := producer(value, *_KEEP_LEVELS):
+        value = operands(node)[0]
+    return producer(value, "DequantizeLinear") is not None
 
 
 def part_from_float_layers(model: ir.Model) -> int:
