@@ -2,7 +2,8 @@
 
     Linear -> Gelu    ->    Linear' -> LeakyRelu -> Add -> HardSwish -> Mul -> Add
 
-One that is small, or whose input is more than a layer's own output, is left alone.
+One that is small, or whose input is more than a layer's own output, is left alone. So is one that
+ends a residual branch, where nothing could absorb the curve's last scale.
 """
 
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ import onnx_ir as ir
 
 from hvexport.graph.edit import Emitter, replace, sole_consumer
 from hvexport.graph.layers import Layer, layers
-from hvexport.graph.moves import chain_from
+from hvexport.graph.moves import chain_from, readers
 from hvexport.graph.ops import silu_of
 from hvexport.graph.shapes import dims, known_dims, one_sample
 from hvexport.quantize.curves import steps
@@ -65,10 +66,10 @@ def find_activations(graph: ir.Graph) -> list[Activation]:
         _, value = chain_from(layer.output)
         if not (sizes := dims(value)) or prod(one_sample(sizes)) < _MIN_SIZE:
             continue
-        if last := sole_consumer(value, "Gelu"):
-            found.append(Activation(layer, "Gelu", value, last))
-        elif last := silu_of(value):
-            found.append(Activation(layer, "SiLU", value, last))
+        last = sole_consumer(value, "Gelu") or silu_of(value)
+        if last and all(node.op_type != "Add" for node in readers(last.outputs[0]) or ()):
+            kind = "Gelu" if last.op_type == "Gelu" else "SiLU"
+            found.append(Activation(layer, kind, value, last))
     return found
 
 

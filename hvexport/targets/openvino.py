@@ -18,12 +18,17 @@ from hvexport.runtime.sessions.base import refusals
 from hvexport.runtime.sessions.openvino import HINT, core, precisions
 from hvexport.targets.base import Form, Target
 from hvexport.targets.forms import restructure
-from hvexport.targets.forms.averages import mean_by_matrix, resample_by_matrices
+from hvexport.targets.forms.averages import (
+    mean_by_matrix,
+    pool_by_convolution,
+    resample_by_matrices,
+)
 from hvexport.targets.forms.epilogues import finish_before_transposing, separate_transposes
 from hvexport.targets.forms.maxima import max_pool_by_reduction
 from hvexport.targets.forms.packing import pack_dot_products
 from hvexport.targets.forms.qdq import insert_qdq
 from hvexport.targets.forms.quantizers import gather_bytes, part_from_float_layers, quantize_early
+from hvexport.targets.forms.views import chain_reshapes, overwrite_private_operands
 
 _HINTS = {"fp16": "f16", "bf16": "bf16"}
 
@@ -32,7 +37,8 @@ def _saving(site: Site, encoding: Encoding) -> float:
     # A scale or shift joins the kernel before it, unless that is a norm.
     equalising = (0.1 if site.reads_norm else 0.02) * (encoding.strength > 0 or encoding.shifted)
     arithmetic = (0.008 if site.is_depthwise else 0.0026) * site.multiply_adds
-    return arithmetic + 0.03 * site.weights - (0.02 + equalising) * site.input_size
+    quantizing = 1000 + (0.02 + equalising) * site.input_size
+    return arithmetic + 0.03 * site.weights - quantizing
 
 
 class OpenVino(Target):
@@ -55,6 +61,7 @@ class OpenVino(Target):
 
     def lower(self, model: ir.Model, form: Form, integers: Mapping[str, Integers]) -> None:
         if form["averages"] == "matrix":
+            pool_by_convolution(model)
             resample_by_matrices(model)
             max_pool_by_reduction(model)
         restructure(model, LayoutStyle(form["pointwise"]))
@@ -62,14 +69,12 @@ class OpenVino(Target):
         finish_before_transposing(model)
         pack_dot_products(model, integers)
         insert_qdq(model, integers, signed=False)
-        for step in (
-            tidy,
-            separate_transposes,
-            quantize_early,
-            gather_bytes,
-            part_from_float_layers,
-        ):
-            step(model)
+        tidy(model)
+        separate_transposes(model)
+        for place_quantizers in (quantize_early, gather_bytes, part_from_float_layers):
+            place_quantizers(model)
+        chain_reshapes(model)
+        overwrite_private_operands(model)
 
     def settings(self, precision: str, form: Form) -> dict[str, Any]:
         return {HINT: _HINTS.get(form.get("floats", precision), "f32")}

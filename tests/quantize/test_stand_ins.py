@@ -99,6 +99,14 @@ def test_a_small_activation_or_one_whose_input_is_read_again_is_left_alone():
     assert not find_activations(mlp(more=", float[256,128] b").graph)
 
 
+def test_one_that_ends_a_residual_branch_is_left_alone():
+    text = """(float[256,64] x) => (float[256,64] y) {
+        a = MatMul(x, w)
+        b = Gelu(a)
+        y = Add(b, x) }"""
+    assert not find_activations(graph(text, w=(64, 64)).graph)
+
+
 def test_a_table_keeps_the_curves_and_refuses_damaged_ones(tmp_path):
     calibration, path = calibrated(mlp()), tmp_path / "table.json"
     path.write_text(table_text(calibration, "mlp", "hash", []))

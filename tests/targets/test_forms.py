@@ -8,11 +8,16 @@ from hypothesis import strategies as st
 
 from hvexport.graph.shapes import dims
 from hvexport.rewrites.affines import fold_affines
-from hvexport.targets.forms.averages import mean_by_matrix
+from hvexport.targets.forms.averages import (
+    mean_by_matrix,
+    pool_by_convolution,
+    resample_by_matrices,
+)
 from hvexport.targets.forms.epilogues import separate_transposes
 from hvexport.targets.forms.norms import norms_by_instance
 from hvexport.targets.forms.packing import pack_broadcasts, pack_dot_products
 from hvexport.targets.forms.quantizers import gather_bytes, part_from_float_layers, quantize_early
+from hvexport.targets.forms.views import chain_reshapes, overwrite_private_operands
 
 LEVELS = {"step": np.float32(0.05), "zero": np.uint8(128)}
 PAIR = ["QuantizeLinear", "DequantizeLinear"]
@@ -136,7 +141,7 @@ def test_one_reshape_reads_a_map_that_becomes_tokens():
         windows=[2, 2, 4, 8],
         tokens=[1, 16, 8],
     )
-    (reader,) = rewritten(model, separate_transposes).graph[0].outputs[0].consumers()
+    (reader,) = rewritten(model, chain_reshapes).graph[0].outputs[0].consumers()
     assert dims(reader.outputs[0]) == (1, 16, 8)
 
 
@@ -165,3 +170,51 @@ def test_a_mean_comes_before_a_scale_and_shift_by_one_number(shift, expected):
         tokens=[1],
     )
     assert ops(rewritten(model, mean_by_matrix)) == expected
+
+
+def test_a_reshape_that_copies_a_size_is_not_chained():
+    text = """(float[4,6] x) => (float[4,3,2] y, float[2,12] z) {
+        r = Relu(x)
+        y = Reshape(r, copying)
+        z = Reshape(r, wide) }"""
+    assert_left_alone(graph(text, copying=[0, 3, 2], wide=[2, 12]), chain_reshapes)
+
+
+def test_a_sum_overwrites_the_operand_that_nothing_else_reads():
+    model = graph(
+        """(float[4,6] x, float[24] w) => (float[24] y, float[4,6] z) {
+        shared = Relu(x)
+        z = Tanh(shared)
+        view = Reshape(shared, flat)
+        own = Tanh(w)
+        y = Add(view, own) }""",
+        flat=[24],
+    )
+    swapped = rewritten(model, overwrite_private_operands)
+    assert [value.name for value in swapped.graph[-1].inputs] == ["own", "view"]
+    assert_left_alone(swapped, overwrite_private_operands)
+
+
+def pooled(side, channels, kernel, stride, batch=1):
+    return graph(
+        f"""(float[{batch},{channels},{side},{2 * side}] x) => (float[?,?,?,?] y) {{
+        a = AveragePool<kernel_shape=[{kernel},{kernel}], strides=[{stride},{stride}]>(x)
+        y = Relu(a) }}"""
+    )
+
+
+@given(st.integers(1, 4), st.integers(2, 4), st.sampled_from([1, 2, "batch"]))
+def test_a_pool_that_tiles_a_small_map_is_one_convolution_or_one_product(tiles, kernel, batch):
+    model = pooled(tiles * kernel, 3, kernel, kernel, batch)
+    assert ops(rewritten(model, pool_by_convolution)) == ["Conv", "Relu"]
+    assert ops(rewritten(model, resample_by_matrices)) == ["MatMul", "Relu"]
+
+
+def test_a_larger_map_takes_a_product_an_axis_and_overlapping_windows_none():
+    assert ops(rewritten(pooled(32, 16, 2, 2), resample_by_matrices)) == [
+        "MatMul",
+        "MatMul",
+        "Relu",
+    ]
+    for form in (pool_by_convolution, resample_by_matrices):
+        assert_left_alone(pooled(8, 3, 3, 2), form)

@@ -1,7 +1,9 @@
-"""Averages as products with constant matrices, which run on channels-last data at full speed.
+"""Averages as products with constants, which run on channels-last data at full speed.
 
-1. A linear Resize, and an AveragePool whose windows tile the map: one small matrix an axis.
-2. A mean over tokens: one row of equal weights.
+1. A linear Resize, and an AveragePool whose windows tile the map: one small matrix an axis, or on
+   a small map one for both.
+2. Such a pool again: a depthwise convolution of equal weights.
+3. A mean over tokens: one row of equal weights.
 
 Maps with a side too long for a dense matrix to pay are left alone.
 """
@@ -27,6 +29,7 @@ from hvexport.graph.shapes import BATCH, dims, known_dims, reshape
 from hvexport.rewrites.exact.resize import axis_weights
 
 _LONGEST_SIDE = 32
+_LARGEST_SINGLE_PRODUCT = 1 << 20  # multiply-adds that take about as long as starting a kernel
 
 
 def resample_by_matrices(model: ir.Model) -> int:
@@ -44,12 +47,26 @@ def resample_by_matrices(model: ir.Model) -> int:
         if matrices is None:
             continue
         emit, (down, across), value = Emitter(node), matrices, node.inputs[0]
+        if down.size * across.size * before[1] <= _LARGEST_SINGLE_PRODUCT:
+            rows = reshape(emit, operands(node)[0], [*before[:2], before[2] * before[3]])
+            value = reshape(emit, emit("MatMul", rows, np.kron(down, across).T), after)
         # The larger map is worked on row by row, so each thread keeps the rows that it has.
-        if prod(after) > prod(before):
+        elif prod(after) > prod(before):
             value = emit("MatMul", emit("MatMul", down, value), across.T)
         else:
             value = emit("MatMul", down, emit("MatMul", value, across.T))
         replace(node.outputs[0], value)
+        changes += 1
+    return changes
+
+
+def pool_by_convolution(model: ir.Model) -> int:
+    changes = 0
+    for node in filter(tiles_map, nodes(model.graph, "AveragePool")):
+        channels, kernel = known_dims(node.inputs[0])[1], attribute(node, "kernel_shape")
+        weight = np.full((channels, 1, *kernel), 1 / prod(kernel))
+        pooled = Emitter(node)("Conv", node.inputs[0], weight, group=channels, strides=kernel)
+        replace(node.outputs[0], pooled)
         changes += 1
     return changes
 

@@ -1,9 +1,10 @@
 """OpenVINO drops the transposes around a convolution only where it finds them in one form.
 
-1. Transpose -> several readers                      a Transpose for each, or one Reshape for all
+1. Transpose -> several readers                      a Transpose for each
 2. map -> tokens -> map                              the map itself
 3. Conv -> Transpose -> activation, scale or shift   the Transpose last, so that the rest is fused
 """
+
 
 import onnx_ir as ir
 
@@ -33,13 +34,6 @@ def separate_transposes(model: ir.Model) -> None:
             for reader, index in uses[1:]:
                 own = Emitter(transpose)("Transpose", transpose.inputs[0], perm=perm)
                 reader.replace_input_with(index, own)
-        elif perm == (0, 2, 3, 1):
-            views = [node for node, _ in uses if node.op_type == "Reshape"]
-            tokens = next((node for node in views if len(dims(node.outputs[0]) or ()) == 3), None)
-            for node in views:
-                if tokens and node is not tokens:
-                    node.replace_input_with(0, tokens.outputs[0])
-    model.graph.sort()
 
 
 def _undoes(to_map: ir.Node, before: ir.Node) -> bool:
