@@ -10,7 +10,6 @@ import numpy as np
 from hvexport.graph.edit import Array
 from hvexport.graph.files import file_bytes
 from hvexport.jobs.variants import GRAPH, Variant, Workshop
-from hvexport.quantize.placement import price_of_error
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.metrics import Comparison, score_output
 from hvexport.runtime.progress import log
@@ -30,7 +29,7 @@ _ROOM = 0.8
 class _Contender(NamedTuple):
     variant: Variant
     session: Session
-    handicap: float  # on its latency, for its error, at the price that placement pays
+    handicap: float  # on its latency, for its error
 
 
 class Tuner:
@@ -92,13 +91,14 @@ class Tuner:
         seen.add(mark)
         try:
             session = self._open(variant, content)
-            strain = self._strain(variant, session, _PHOTOS_TO_COMPARE)
+            strain, _ = self._strains(variant, session, _PHOTOS_TO_COMPARE)
         except SessionError as error:
             log.info("%s does not run: %s", dict(variant.form), error)
             return None
         if variant.precision == "fp32":
             return _Contender(variant, session, 1.0) if strain <= 1 else None
-        return _Contender(variant, session, 1 + price_of_error(min(strain, 1e3)))
+        # By error alone: on so few photos, the estimate of agreement is mostly noise.
+        return _Contender(variant, session, 1 + min(strain, 1e3) ** 2)
 
     def _beats(self, rival: _Contender, best: _Contender) -> bool:
         feeds = self._examples[0][0]
@@ -121,7 +121,7 @@ class Tuner:
         best, least = variant, math.inf
         while True:
             session = self._open(variant, file_bytes(variant.model))
-            strain = self._strain(variant, session, _PHOTOS_TO_SEARCH)
+            strain = max(self._strains(variant, session, _PHOTOS_TO_SEARCH))
             if strain < least:
                 best, least = variant, strain
             if strain <= _ROOM or (safer := make(variant.retreat + 1)) is None:
@@ -132,8 +132,8 @@ class Tuner:
     def _open(self, variant: Variant, content: bytes) -> Session:
         return variant.target.open_for_tuning(content, self.options.threads, variant.settings)
 
-    def _strain(self, variant: Variant, session: Session, photos: int) -> float:
-        """The share of the budget that a variant uses, by its tightest limit."""
+    def _strains(self, variant: Variant, session: Session, photos: int) -> tuple[float, float]:
+        """The shares that a variant uses of the budget for error, and of that for agreement."""
         budget, comparison = self.options.budget, Comparison(classes=False)
         scores: list[Array] = []
         for feeds, expected in self._examples[: -(-photos // self.evidence.batch)]:
@@ -144,11 +144,11 @@ class Tuner:
         error = comparison.verdict(variant.precision, budget).error
         strain = error / max(budget.max_error(variant.precision), 1e-12)
         if not scores or not math.isfinite(error):
-            return strain
+            return strain, 0.0
         got_scores = np.concatenate(scores)
         reference = np.concatenate([own[score_output(own) or ""] for _, own in self._examples])
         changed = expected_changes(got_scores, reference)
-        return max(strain, changed / max(1 - budget.min_agreement, 1e-12))
+        return strain, changed / max(1 - budget.min_agreement, 1e-12)
 
     @cached_property
     def _examples(self) -> list[tuple[Feeds, Feeds]]:

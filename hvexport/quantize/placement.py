@@ -18,7 +18,7 @@ _AIM = 1 / 6
 _PRICE_BELOW_AIM, _PRICE_ABOVE_AIM = 0.5, 5.0
 
 
-def price_of_error(strain: float) -> float:
+def _price_of_error(strain: float) -> float:
     """The share of the latency that it is worth to be rid of an error of `strain` budgets.
 
     Up to a sixth of the budget, accuracy is bought only when it is nearly free. Beyond that,
@@ -104,7 +104,7 @@ def placements(
         _, key, option = step
         now = squared_error()
         before, after = (
-            price_of_error(max(squared, 0) ** 0.5 / max(max_error, 1e-6))
+            _price_of_error(max(squared, 0) ** 0.5 / max(max_error, 1e-6))
             for squared in (now, now - chosen[key].error + option.error)
         )
         if chosen[key].saving - option.saving > at_stake * (before - after):

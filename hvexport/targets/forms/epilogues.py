@@ -5,7 +5,6 @@
 3. Conv -> Transpose -> activation, scale or shift   the Transpose last, so that the rest is fused
 """
 
-
 import onnx_ir as ir
 
 from hvexport.graph.edit import (
