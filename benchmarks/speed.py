@@ -39,6 +39,12 @@ def peak_rate(threads):
     return SIDE**3 / race({"peak": call}, 1)["peak"].quantiles_ms[2]
 
 
+def closest(times, ours, peers):
+    """The fastest peer and our speed-up on it, round for round, since the machine drifts."""
+    ratios = {key: np.median(np.divide(times[key].round_ms, times[ours].round_ms)) for key in peers}
+    return min(ratios.items(), key=lambda item: item[1])
+
+
 def measure(name, data, work, seconds):
     import onnx_ir as ir
     from stock import StockTools
@@ -100,22 +106,24 @@ def measure(name, data, work, seconds):
             contenders[target, "ours in fp32"] = partial(
                 bundle.open(exact, case.threads).infer, inputs
             )
-    times = {key: latency.p50_ms for key, latency in race(contenders, seconds).items()}
+    times = race(contenders, seconds)
     portable = ir.load(bundle.path("model.onnx"))
     infer_shapes(portable)
     result = {"build_s": build_seconds}
     result["floor_ms"] = total_multiply_adds(portable.graph) / peak_rate(case.threads)
     for target in TARGETS:
-        peers = {key[1]: ms for key, ms in times.items() if key in stock and key[0] == target}
+        peers = [key for key in times if key in stock and key[0] == target]
+        best, speedup = closest(times, (target, "ours"), peers)
+        exact_peers = [key for key in peers if stock[key][0]]
         chosen = next(c for c in bundle.candidates([target]) if manifest.is_selected(c))
         result[target] = {
-            "ms": times[target, "ours"],
+            "ms": times[target, "ours"].p50_ms,
             "precision": chosen.shown_precision,
             "error": chosen.accuracy.error,
-            "stock": min(peers, key=peers.get),
-            "stock_ms": min(peers.values()),
-            "fp32_ms": times[target, "ours in fp32"],
-            "stock_fp32_ms": min(ms for label, ms in peers.items() if stock[target, label][0]),
+            "stock": best[1],
+            "stock_ms": times[best].p50_ms,
+            "speedup": speedup,
+            "fp32_speedup": closest(times, (target, "ours in fp32"), exact_peers)[1],
         }
     return result
 
@@ -129,8 +137,8 @@ def table(results):
                 [
                     *(name, target, f"{own['ms']:.1f} ({own['precision']})"),
                     f"{own['stock_ms']:.1f} ({own['stock']})",
-                    f"**{own['stock_ms'] / own['ms']:.2f}x**",
-                    f"{own['stock_fp32_ms'] / own['fp32_ms']:.2f}x",
+                    f"**{own['speedup']:.2f}x**",
+                    f"{own['fp32_speedup']:.2f}x",
                     f"{own['ms'] / result['floor_ms']:.1f}x",
                     f"{own['error']:.3f}",
                 ]
@@ -139,9 +147,7 @@ def table(results):
     text = markdown([*headings, "over the floor", "logit error"], rows)
     references = [results[name] for name in list(HEADLINE)[:3] if name in results]
     for target in TARGETS if len(references) == 3 else ():
-        mean = statistics.geometric_mean(
-            r[target]["stock_ms"] / r[target]["ms"] for r in references
-        )
+        mean = statistics.geometric_mean(r[target]["speedup"] for r in references)
         text += f"\n\nGeometric mean of the three reference models on {target}: {mean:.2f}x"
     return text
 

@@ -1,6 +1,5 @@
 """Fetch published weights once, into a cache that several processes can share."""
 
-import logging
 import os
 import urllib.request
 from http.client import HTTPException
@@ -9,13 +8,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.progress import track
+from hvexport.runtime.progress import log, track
 from hvexport.zoo.checkpoint import Checkpoint, read_checkpoint
 
 _CHUNK = 1 << 20
 _TIMEOUT_SECONDS = 30
-
-log = logging.getLogger("hvexport")
 
 
 def cache_folder() -> Path:
@@ -45,7 +42,7 @@ def fetch_checkpoint(url: str) -> Checkpoint:
 
 
 def _download(url: str, path: Path) -> None:
-    log.info("Downloading %s", url)
+    log.info("downloading %s", url)
     partial = path.with_name(f"{path.name}.partial")
     try:
         with (
