@@ -54,7 +54,7 @@ def quick(data, work):
 
 
 def export(data, work):
-    for model, rounds in (("mixformer-b0", 3), ("mixformer-b1", 3), ("mixformer-b6", 1)):
+    for model, rounds in (("mixformer-b0", 1), ("mixformer-b1", 3), ("mixformer-b6", 1)):
         commands = {
             f"`onnx {model}`": [*CLI, "onnx", model],
             f"`export_onnx`, {model}": api("export_onnx", model),
@@ -88,26 +88,23 @@ def photos(data, work):
 
 
 def bundles(data, work):
-    val = CASES["mixformer-b1"].folders(data)["calibration"]
-    photo = str(next(val.iterdir()))
+    val = str(CASES["mixformer-b1"].folders(data)["calibration"])
+    photo = str(next(Path(val).iterdir()))
     for model in ("mixformer-b0", "mixformer-b6"):
-        commands = {
-            f"`build {model} --target openvino`": [
-                *CLI,
-                "build",
-                model,
-                "--target",
-                "openvino",
-                "-o",
-                model,
-            ],
-            f"`verify`, {model}, 100 photos": [*CLI, "verify", model, "--val", val],
-            f"`bench`, {model}": [*CLI, "bench", model],
-            f"`predict`, {model}": [*CLI, "predict", model, photo],
-            f"`report`, {model}": [*CLI, "report", model],
-            f"`hvexport.load`, {model}": api("load", model),
+        steps = {
+            "build": (["--target", "openvino", "-o", model], {"targets": ["openvino"]}),
+            "verify": (["--val", val], {"val": val}),
+            "bench": ([], {}),
+            "predict": ([photo], {"images": photo}),
+            "report": ([], {}),
         }
-        yield from timed(commands, work)
+        commands = {}
+        for name, (flags, keywords) in steps.items():
+            commands[f"`{name}`, {model}"] = [*CLI, name, model, *flags]
+            if model == "mixformer-b0":
+                function = "write_report" if name == "report" else name
+                commands[f"`hvexport.{function}`, {model}"] = api(function, model, **keywords)
+        yield from timed(commands | {f"`hvexport.load`, {model}": api("load", model)}, work)
 
 
 def main():

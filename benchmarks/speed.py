@@ -18,7 +18,7 @@ import numpy as np
 from cases import CASES, HEADLINE, WIDER, markdown
 
 TARGETS = ("onnxruntime", "openvino")
-FINALISTS = 2
+FINALISTS = 3
 SIDE = 1024
 
 
@@ -74,7 +74,8 @@ def measure(name, data, work, seconds):
         tools = StockTools(source, batches, folder / "stock")
         stock = {(t, label): (exact, s) for t, label, exact, s in tools.sessions(case.threads)}
         inputs = list(batches[0].values())
-        first = race({key: partial(s.infer, inputs) for key, (_, s) in stock.items()}, 0)
+        calls = {key: partial(session.infer, inputs) for key, (_, session) in stock.items()}
+        heats = race(calls, 0, min_rounds=2)
 
         def within_budget(key):
             def run(feeds):
@@ -95,11 +96,13 @@ def measure(name, data, work, seconds):
 
         contenders = {}
         for target in TARGETS:
-            ranked = sorted((k for k in stock if k[0] == target), key=lambda k: first[k].p50_ms)
+            ranked = sorted(
+                (k for k in stock if k[0] == target), key=lambda k: min(heats[k].round_ms)
+            )
             passing = filter(within_budget, ranked)
             keys = [key for key, _ in zip(passing, range(FINALISTS), strict=False)]
             keys += [key for key in ranked if stock[key][0]][:2]
-            contenders |= {key: partial(stock[key][1].infer, inputs) for key in keys}
+            contenders |= {key: calls[key] for key in keys}
             ours = hvexport.load(bundle.folder, target=target, threads=case.threads)
             exact = next(c for c in bundle.candidates([target]) if c.name == "fp32")
             contenders[target, "ours"] = partial(ours, *inputs)
