@@ -2,7 +2,8 @@
 
     python benchmarks/benchmark_app.py BUNDLE [--threads N]
 
-The two take turns, so that drift falls on both. Exits with 1 if they differ by over 10%.
+The two take turns on the same input, and are compared round for round.
+Exits with 1 if they differ by over 10%.
 """
 
 import argparse
@@ -14,6 +15,8 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from hvexport.runtime.bundle import Bundle
 from hvexport.runtime.machine import this_machine, usable_cores
@@ -33,10 +36,14 @@ def their_median(bundle: Bundle, candidate: Candidate, threads: int, seconds: in
         config = Path(folder, "config.json")
         properties = cpu_properties(candidate.settings, threads)
         config.write_text(json.dumps({"CPU": {key: str(v) for key, v in properties.items()}}))
+        files = {name: Path(folder, f"{index}.npy") for index, name in enumerate(feeds)}
+        for name, file in files.items():
+            np.save(file, feeds[name])
         command = [
             *(str(Path(sys.executable).with_name("benchmark_app")), "-d", "CPU", "-api", "sync"),
             *("-m", str(bundle.path(candidate.files[0])), "-load_config", str(config)),
             *("-hint", "latency", "-t", str(seconds), "-data_shape", shapes),
+            *("-i", ",".join(f"{name}:{file}" for name, file in files.items())),
             *("-ip", _ELEMENT_TYPES[bundle.manifest.inputs[0].dtype]),
         ]
         done = subprocess.run(command, capture_output=True, text=True)
@@ -50,8 +57,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("bundle", type=Bundle)
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=3, help="for each tool, in each round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=1, help="for each tool, in each round")
     args = parser.parse_args()
 
     rows, agree = [["candidate", "hvexport ms", "benchmark_app ms", "difference"]], True
@@ -63,7 +70,7 @@ def main() -> int:
             ours.append(race({"ours": run}, args.seconds)["ours"].p50_ms)
             theirs.append(their_median(args.bundle, candidate, args.threads, args.seconds))
         our_ms, their_ms = statistics.median(ours), statistics.median(theirs)
-        difference = our_ms / their_ms - 1
+        difference = statistics.median(np.divide(ours, theirs)) - 1
         agree &= abs(difference) <= TOLERANCE
         rows.append([candidate.name, f"{our_ms:.2f}", f"{their_ms:.2f}", f"{difference:+.1%}"])
     print(f"{args.bundle.manifest.title} on {this_machine()}, threads: {args.threads}")

@@ -27,10 +27,10 @@ NOTHING = Techniques(
 )
 STEPS = {
     "min-max ranges, nearest rounding": {},
-    "+ range search": {"ranges": "error"},
-    "+ per-channel shift and scale": {"equalise": True, "stand_ins": True},
     "+ bias correction": {"correct_bias": True},
     "+ error-compensating rounding": {"compensate": True},
+    "+ range search": {"ranges": "error"},
+    "+ per-channel shift and scale": {"equalise": True},
 }
 MIXED = "+ placement by error against time (the default)"
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 import openvino as ov
+from openvino._offline_transformations import apply_moc_transformations
 
 from hvexport.graph.files import file_bytes
 from hvexport.quantize.encodings import Encoding
@@ -83,6 +84,10 @@ class OpenVino(Target):
         file = stem.with_suffix(".xml")
         with refusals("OpenVINO cannot read the model"):
             converted = core().read_model(file_bytes(model))
+            if precision == "int8":
+                # As `convert_model` does. With Q/DQ left as read, an application's
+                # PrePostProcessor folds it apart, and every layer then runs in float.
+                apply_moc_transformations(converted, cf=False)
         try:
             ov.save_model(converted, file, compress_to_fp16=precision == "fp16")
         except RuntimeError as error:  # how it reports a full disk

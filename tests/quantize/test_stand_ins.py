@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import openvino as ov
 import pytest
 from graphs import graph, ops, random, run
 from hypothesis import given, settings
@@ -120,3 +121,13 @@ def test_a_table_keeps_the_curves_and_refuses_damaged_ones(tmp_path):
     path.write_text(json.dumps(table))
     with pytest.raises(InputError, match="damaged at up>Gelu"):
         restore(read_table(path, "hash", []), mlp())
+
+
+def test_int8_survives_an_applications_preprocessor(tmp_path):
+    model = lowered(calibrated(mlp()), "openvino")
+    file, _ = TARGETS["openvino"].save(model, "int8", tmp_path / "int8")
+    prepared = ov.preprocess.PrePostProcessor(ov.Core().read_model(file)).build()
+    compiled = ov.Core().compile_model(prepared, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    kernels = [op.get_rt_info() for op in compiled.get_runtime_model().get_ops()]
+    layers = [info for info in kernels if info["layerType"].astype(str) == "FullyConnected"]
+    assert [info["runtimePrecision"].astype(str) for info in layers] == ["u8", "u8"]

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from hvexport.graph.edit import Emitter
 from hvexport.graph.layers import layers
 from hvexport.quantize.plan import Integers
+from hvexport.quantize.ranges import Range
 
 
 def insert_qdq(model: ir.Model, integers: Mapping[str, Integers], signed: bool) -> None:
@@ -15,9 +16,19 @@ def insert_qdq(model: ir.Model, integers: Mapping[str, Integers], signed: bool) 
     for layer in [layer for layer in layers(model.graph) if layer.key in integers]:
         emit, found, node = Emitter(layer.node), integers[layer.key], layer.node
         whole, steps = found.weights(layer)
-        levels = (np.float32(found.input.high / 127), np.int8(0)) if signed else found.input.levels
+        levels = _signed(found.input) if signed else _unsigned(found.input)
         source = emit("DequantizeLinear", emit("QuantizeLinear", layer.input, *levels), *levels)
         zeros = np.zeros(len(steps), np.int8)
         stored, axis = (whole, 0) if layer.is_conv else (whole.T, 1)
         node.replace_input_with(0, source)
         node.replace_input_with(1, emit("DequantizeLinear", stored, steps, zeros, axis=axis))
+
+
+def _signed(span: Range) -> tuple[np.float32, np.int8 | np.uint8]:
+    return np.float32(span.high / 127), np.int8(0)
+
+
+def _unsigned(span: Range) -> tuple[np.float32, np.int8 | np.uint8]:
+    """OpenVINO takes a zero point of 128 for signed levels, whose kernels are slower."""
+    step, zero = span.levels
+    return step, np.uint8(127) if zero == 128 else zero
