@@ -89,6 +89,14 @@ def test_a_positive_scale_folds_into_a_quantizer(scale, expected):
     assert ops(rewritten(graph(text, scale=scale, **LEVELS), fold_affines)) == expected
 
 
+def test_a_scale_that_is_squared_folds_into_a_quantizer_twice():
+    text = f"""(float[4,8] x) => (float[4,8] y) {{
+        a = Mul(x, scale)
+        b = Mul(a, a)
+        {quantized("b", "y")} }}"""
+    assert ops(rewritten(graph(text, scale=0.5, **LEVELS), fold_affines)) == ["Mul", *PAIR]
+
+
 def test_bytes_are_moved_by_a_gather():
     model = graph(
         f"""(float[4,2,4,16] x) => (float[4,4,2,16] y) {{

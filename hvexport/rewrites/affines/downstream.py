@@ -39,10 +39,7 @@ def _through(node: ir.Node, index: int, change: Change) -> Edits | None:
     if (layer := Layer.at(node)) is not None:
         return _layer(layer, change)
     if node.op_type == "QuantizeLinear":
-        step, scale = constant(node.inputs[1]), change.pattern
-        if step is None or not change.scales or scale.size > 1 or scale.item() <= 0:
-            return None
-        return [lambda: set_constant(node, 1, step / scale.item())]
+        return _quantizer(node, change)
     if node.op_type == "Concat":
         parts = [
             spread(change.pattern if i == index else np.full(1, change.neutral, np.float32), value)
@@ -63,6 +60,14 @@ def _through(node: ir.Node, index: int, change: Change) -> Edits | None:
             return None
         edits += found
     return edits
+
+
+def _quantizer(node: ir.Node, change: Change) -> Edits | None:
+    scale = change.pattern
+    if constant(node.inputs[1]) is None or not change.scales or scale.size > 1 or scale.item() <= 0:
+        return None
+    # The step is read when the edit is made: x * x brings one scale here twice.
+    return [lambda: set_constant(node, 1, np.asarray(constant(node.inputs[1])) / scale.item())]
 
 
 def _layer(layer: Layer, change: Change) -> Edits | None:
