@@ -41,7 +41,7 @@ def timed(commands, work, rounds=1):
                 _, status, usage = os.wait4(process.pid, 0)
             if status:
                 sys.exit(f"{label} failed:\n{(work / 'log').read_text()}")
-            runs[label].append((time.perf_counter() - start, usage.ru_maxrss / 2**20))
+            runs[label].append((time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9))
     for label, found in runs.items():
         seconds, gigabytes = zip(*found, strict=True)
         row = [label, f"{statistics.median(seconds):.2f}", f"{max(gigabytes):.2f}"]
@@ -92,19 +92,20 @@ def bundles(data, work):
     photo = str(next(Path(val).iterdir()))
     for model in ("mixformer-b0", "mixformer-b6"):
         steps = {
-            "build": (["--target", "openvino", "-o", model], {"targets": ["openvino"]}),
+            "build": (["-o", model], {"output": model}),
             "verify": (["--val", val], {"val": val}),
             "bench": ([], {}),
             "predict": ([photo], {"images": photo}),
             "report": ([], {}),
         }
-        commands = {}
         for name, (flags, keywords) in steps.items():
-            commands[f"`{name}`, {model}"] = [*CLI, name, model, *flags]
-            if model == "mixformer-b0":
-                function = "write_report" if name == "report" else name
-                commands[f"`hvexport.{function}`, {model}"] = api(function, model, **keywords)
-        yield from timed(commands | {f"`hvexport.load`, {model}": api("load", model)}, work)
+            function = "write_report" if name == "report" else name
+            commands = {
+                f"`{name}`, {model}": [*CLI, name, model, *flags],
+                f"`hvexport.{function}`, {model}": api(function, model, **keywords),
+            }
+            yield from timed(commands, work)
+        yield from timed({f"`hvexport.load`, {model}": api("load", model)}, work)
 
 
 def main():

@@ -27,16 +27,16 @@ NOTHING = Techniques(
 )
 STEPS = {
     "min-max ranges, nearest rounding": {},
-    "+ bias correction": {"correct_bias": True},
-    "+ error-compensating rounding": {"compensate": True},
     "+ range search": {"ranges": "error"},
     "+ per-channel shift and scale": {"equalise": True},
+    "+ bias correction": {"correct_bias": True},
+    "+ error-compensating rounding": {"compensate": True},
 }
-MIXED = "+ placement by error against time (the default)"
+MIXED = "+ placement by error against time"
 
 
-def session(calibration, encodings, stand_ins):
-    model, integers = calibration.quantized(encodings, stand_ins, paired=True)
+def session(calibration, encodings):
+    model, integers = calibration.quantized(encodings, {}, paired=True)
     TARGET.lower(model, TARGET.usual_form("int8"), integers)
     return open_session(TARGET.name, file_bytes(model)).run
 
@@ -59,9 +59,9 @@ def errors(case, data):
             best = {
                 k: min(s.unsigned, key=lambda e: e.noise) for k, s in calibration.summaries.items()
             }
-            runs[label] = session(calibration, best, {})
+            runs[label] = session(calibration, best)
         placement = next(placements(calibration, TARGET.rules, Budget().int8_error))
-        runs[MIXED] = session(calibration, placement.encodings, placement.stand_ins)
+        runs[MIXED] = session(calibration, placement.encodings)
         found = compare(source.run, runs, val, 1, None, classes=False)
     return [comparison.verdict("int8", Budget()).error for comparison in found.values()]
 

@@ -43,13 +43,13 @@ def colour_photos(tmp_path_factory):
 @pytest.fixture(scope="module")
 def brief_races():
     """Races still run, but no test depends on who wins, so they need not be long."""
-    from hvexport.jobs import build, tuning
+    from hvexport.jobs import racing, tuning
     from hvexport.runtime.timing import race
 
     def brief(contenders, seconds):
         return race(contenders, 0, min_runs=1, pause=0)
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (build, tuning):
+        for module in (racing, tuning):
             patch.setattr(module, "race", brief)
         yield

@@ -13,10 +13,13 @@ from typer.testing import CliRunner
 import hvexport
 from hvexport import CheckFailed, InputError
 from hvexport.cli import app
+from hvexport.jobs import racing
+from hvexport.jobs.check_latency import speedups
 from hvexport.jobs.tuning import expected_changes
 from hvexport.runtime.bundle import Bundle
 from hvexport.runtime.metrics import Budget, relative_error
 from hvexport.runtime.sessions import open_session
+from hvexport.runtime.timing import summarize
 from hvexport.targets import TARGETS
 
 pytestmark = pytest.mark.usefixtures("brief_races")
@@ -99,6 +102,25 @@ def test_auto_selects_the_fastest_that_passes(build):
     times = {item.name: item.latency.p50_ms for item in manifest.kept}
     assert {"fp32", "int8"} <= set(times)
     assert times[manifest.selected["openvino"].candidate] == min(times.values())
+
+
+@pytest.mark.parametrize(("largest", "races"), [(1e9, 1), (0, 2)])
+def test_only_a_large_models_plain_exports_race_apart(build, monkeypatch, largest, races):
+    fields = []
+
+    def ever_slower(calls, seconds, min_rounds=7):
+        fields.append(set(calls))
+        times = {key: len(fields) * (3.0 if "plain" in key else 1.0) for key in calls}
+        return {key: summarize([[ms]] * min_rounds) for key, ms in times.items()}
+
+    monkeypatch.setattr(racing, "_LARGEST_FOR_ONE_RACE", largest)
+    monkeypatch.setattr(racing, "race", ever_slower)
+    manifest = build(precision="int8", targets=CPU).manifest
+    assert len(fields) == races and fields[0] > {item.key for item in manifest.kept}
+    assert ("openvino/int8" in fields[-1]) == (races == 1)
+    assert [item.latency.p50_ms for item in manifest.candidates] == [3, 1, 1] * 2
+    assert {speedup.low for speedup in speedups(manifest).values()} == {3}
+    assert any("scaled to match" in note for note in manifest.notes) == (races == 2)
 
 
 def test_auto_rejects_what_misses_the_budget(build):

@@ -8,7 +8,7 @@ from graphs import graph, inputs, ops, run
 
 import hvexport
 from hvexport import CheckFailed
-from hvexport.graph.files import file_bytes
+from hvexport.graph.drafts import Draft
 from hvexport.jobs import candidates
 from hvexport.quantize.half import LIMITS, magnitudes, to_half
 from hvexport.quantize.simulation import simulate
@@ -65,7 +65,11 @@ def test_without_tensorrt_the_onnx_files_are_still_written(build, monkeypatch):
     assert "ONNX written, not built; accuracy simulated" in str(result)
 
 
-def test_the_simulation_rounds_between_operators():
+def test_the_simulation_rounds_between_operators(tmp_path):
+    def simulated(model):
+        draft = Draft(model, tmp_path)
+        return simulate(draft.path).run(feeds)["y"]
+
     model = graph(
         """(float[4,8] x) => (float[4,8] y) {
         a = Mul(x, up)
@@ -76,10 +80,10 @@ def test_the_simulation_rounds_between_operators():
     )
     feeds, careless, careful = inputs(model), model.clone(), model.clone()
     assert to_half(careless, {}, LIMITS[0]) == []
-    assert np.isinf(simulate(file_bytes(careless)).run(feeds)["y"]).any()
+    assert np.isinf(simulated(careless)).any()
     kept = to_half(careful, magnitudes(model, [feeds]), LIMITS[0])
     assert [node.op_type for node in kept] == ["Mul", "Div"] and ops(careful).count("Cast") == 4
-    error = relative_error(simulate(file_bytes(careful)).run(feeds)["y"], run(model, feeds)["y"])
+    error = relative_error(simulated(careful), run(model, feeds)["y"])
     assert 1e-5 < error < 1e-3
 
 

@@ -53,7 +53,7 @@ def fake_race(patch, *slowdowns):
         ms = remaining.pop(0) if remaining else 0.5
         return {key: summarize([[ms if i else 1.0]] * 6) for i, key in enumerate(contenders)}
 
-    patch.setattr("hvexport.jobs.build.race", race)
+    patch.setattr("hvexport.jobs.racing.race", race)
     return remaining
 
 

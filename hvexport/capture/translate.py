@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import sympy
 import torch
@@ -187,7 +186,7 @@ def _store_transposed(weight: ir.Value) -> None:
     array = constant(weight)
     if array is None or any(list(attribute(node, "perm", ())) != [1, 0] for node in readers):
         return
-    weight.const_value = ir.tensor(np.ascontiguousarray(array.T), name=weight.name)
+    weight.const_value = ir.tensor(array.T, name=weight.name)  # a view of the module's own
     weight.shape = ir.Shape(array.T.shape)
     for node in readers:
         node.outputs[0].replace_all_uses_with(weight)

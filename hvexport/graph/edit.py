@@ -119,6 +119,11 @@ class Emitter:
         return self.node(op_type, inputs, **attrs).outputs[0]
 
 
+def quantize_and_back(emit: Emitter, value: ir.Value, levels: Sequence[Any]) -> ir.Value:
+    """A Q/DQ pair. `levels` are its step and its zero point."""
+    return emit("DequantizeLinear", emit("QuantizeLinear", value, *levels), *levels)
+
+
 def replace(old: ir.Value, new: ir.Value) -> None:
     """Makes every reader of `old` read `new`, and drops the nodes that this leaves unused."""
     redirect(old, new)

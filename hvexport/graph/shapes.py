@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from hvexport.graph.edit import Emitter, constant, operands
-from hvexport.graph.evaluate import evaluator
+from hvexport.graph.evaluate import Evaluator
 
 BATCH = 100_000_007
 _PROBE_BATCHES = (2, 3)
@@ -139,7 +139,7 @@ def _probe(model: ir.Model, values: list[ir.Value]) -> None:
     values = [value for value in values if value not in unknowable]
     if not values:
         return
-    run = evaluator(model, values, shapes_only=True)
+    run = Evaluator(model, values, shapes_only=True)
     small, large = (
         run(
             {

@@ -2,41 +2,36 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from hvexport.capture.opening import open_model
 from hvexport.capture.source import Source
 from hvexport.jobs.build_options import BuildOptions
-from hvexport.jobs.candidates import Entry, Judge
+from hvexport.jobs.candidates import open_candidates, save_candidate
 from hvexport.jobs.evidence import Evidence, gather_evidence, scaling
 from hvexport.jobs.export import default_stem, model_options
 from hvexport.jobs.frames import check_takes_frames
 from hvexport.jobs.manifest import describe_build, save_portable
 from hvexport.jobs.parity import CPU_TARGETS
 from hvexport.jobs.portable import make_portable
+from hvexport.jobs.racing import time_candidates
 from hvexport.jobs.recipe import apply_recipe
 from hvexport.jobs.tuning import Tuner
 from hvexport.jobs.variants import GRAPH, Workshop
+from hvexport.jobs.verdicts import Judge
 from hvexport.quantize.table import table_text
 from hvexport.runtime.bundle import TABLE
 from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.manifest import BASELINE, Candidate, Manifest, Selection
 from hvexport.runtime.metrics import PRECISIONS
-from hvexport.runtime.progress import log
 from hvexport.runtime.staging import Staging, check_destination, stage_bundle
 from hvexport.runtime.table import bundle_text
-from hvexport.runtime.timing import race
 from hvexport.targets import TARGETS, Target
-
-_RACE_SECONDS_EACH = {"normal": 1.3, "high": 4.0}
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ def build(
         path = Path(f"{default_stem(source)}.bundle" if output is None else output)
         with stage_bundle(path) as staging:
             portable = make_portable(source, settings.budget, targets=[t.name for t in wanted])
-            workshop = Workshop(portable, evidence, settings)
+            workshop = Workshop(portable, evidence, settings, staging.scratch)
             return Build(path, _build(workshop, wanted, staging))
 
 
@@ -104,31 +99,26 @@ def _wanted(source: Source, evidence: Evidence, options: BuildOptions) -> dict[T
 
 def _build(workshop: Workshop, wanted: dict[Target, list[str]], staging: Staging) -> Manifest:
     options, source = workshop.options, workshop.portable.source
-    tuner, judge, entries = Tuner(workshop), Judge(workshop, staging), list[Entry]()
-    for target, precisions in wanted.items():
-        for precision in precisions:
-            # FP32 is seldom chosen beside a narrower precision, so it is then tuned less.
-            thorough = precision != "fp32" or len(precisions) == 1 or options.effort == "high"
-            if (variant := tuner.choose(target, precision, thorough)) is not None:
-                entries.append(judge.enter(precision, variant))
-            elif precision in options.named:
-                raise InputError(f"{source.name} has no layer large enough for {precision}")
-    judge.give_verdicts(entries)
-    manifest = describe_build(workshop, save_portable(workshop, judge, staging), entries)
-    _time(workshop, judge, entries, manifest)
-    manifest.notes = list(dict.fromkeys([*manifest.notes, *workshop.notes]))
-    for entry in entries:
-        if entry.candidate.rejected and entry.candidate.name in (options.named or ("fp32",)):
+    candidates, judge = _candidates(workshop, wanted, staging), Judge(workshop)
+    workshop.drop_statistics()
+    portable = save_portable(workshop, judge, staging)
+    rivals = [item for item in candidates if item.rejected != BASELINE]
+    sessions = open_candidates(rivals, staging, options.threads)
+    judge.give_verdicts(rivals, sessions)
+    manifest = describe_build(workshop, portable, candidates)
+    time_candidates(manifest, sessions, judge, staging)
+    for candidate in candidates:
+        if candidate.rejected and candidate.name in (options.named or ("fp32",)):
             raise CheckFailed(
-                f"{entry.candidate.key} failed at {judge.cause(entry)}: {entry.candidate.rejected}."
+                f"{candidate.key} failed at {judge.cause(candidate)}: {candidate.rejected}."
                 f" Nothing was written.\n\n{bundle_text(manifest, None)}"
             )
     for target in wanted:
         _select(manifest, target.name, options)
-    quantized = [entry.variant for entry in entries if entry.variant.precision == "int8"]
+    quantized = [item for item in candidates if item.precision == "int8"]
     if quantized and source.trained and workshop.evidence.photos_to_learn:
         calibration = workshop.calibration
-        calibration.retreats = {variant.target.name: variant.retreat for variant in quantized}
+        calibration.retreats = {item.target: item.tuning["retreat"] for item in quantized}
         text = table_text(calibration, source.name, source.weights_hash, scaling(source))
         staging.path(TABLE).write_text(text, encoding="utf-8")
     elif workshop.evidence.table is not None:  # it may be the one in the bundle being replaced
@@ -136,44 +126,29 @@ def _build(workshop: Workshop, wanted: dict[Target, list[str]], staging: Staging
     return staging.publish(manifest, judge.stored).manifest
 
 
-def _time(workshop: Workshop, judge: Judge, entries: list[Entry], manifest: Manifest) -> None:
-    """One race: the source model, each candidate that really ran, and the plain exports."""
-    for target in dict.fromkeys(entry.variant.target for entry in list(entries)):
+def _candidates(
+    workshop: Workshop, wanted: dict[Target, list[str]], staging: Staging
+) -> list[Candidate]:
+    """Tunes and saves each, and lists them by target, with the plain export first."""
+    options, tuner, found = workshop.options, Tuner(workshop), list[Candidate]()
+    for target in wanted:
         if target.name in CPU_TARGETS and (
-            plain := workshop.variant(target, "fp32", {GRAPH: "plain"})
+            variant := workshop.variant(target, "fp32", {GRAPH: "plain"})
         ):
-            entry = judge.enter("plain", plain)
-            entry.candidate.rejected = entry.candidate.rejected or BASELINE
-            place = next(i for i, e in enumerate(entries) if e.variant.target is target)
-            entries.insert(place, entry)
-            manifest.candidates.insert(place, entry.candidate)
-    floats = next(workshop.evidence.batches(1))
-    feeds, source = judge.as_given(floats), workshop.portable.source
-    calls: dict[int | None, Callable[[], object]] = {
-        index: partial(entry.session.run, feeds)
-        for index, entry in enumerate(entries)
-        if entry.session and entry.candidate.facts
-    }
-    if not calls:
-        return
-    if source.module is not None and not workshop.portable.captured.keeps_batch:
-        calls[None] = partial(source.run, floats)
-    log.info("timing")
-    with _torch_threads(workshop.options.threads):
-        latencies = race(calls, _RACE_SECONDS_EACH[workshop.options.effort] * len(calls))
-    manifest.reference.latency = latencies.pop(None, None)
-    for index, latency in latencies.items():
-        entries[index or 0].candidate.latency = latency
-
-
-@contextmanager
-def _torch_threads(threads: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+            found.append(save_candidate("plain", variant, workshop, staging))
+            found[-1].rejected = found[-1].rejected or BASELINE
+    # INT8 comes last, so that its statistics are not in memory beside two float models.
+    for precision, target in product(PRECISIONS, wanted):
+        if precision not in wanted[target]:
+            continue
+        # FP32 is seldom chosen beside a narrower precision, so it is then tuned less.
+        thorough = precision != "fp32" or len(wanted[target]) == 1 or options.effort == "high"
+        if variant := tuner.choose(target, precision, thorough):
+            found.append(save_candidate(precision, variant, workshop, staging))
+        elif precision in options.named:
+            name = workshop.portable.source.name
+            raise InputError(f"{name} has no layer large enough for {precision}")
+    return [item for target in wanted for item in found if item.target == target.name]
 
 
 def _select(manifest: Manifest, target: str, options: BuildOptions) -> None:

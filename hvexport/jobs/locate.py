@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from hvexport.capture.places import Place, place_of
 from hvexport.graph.edit import module_of, operands
-from hvexport.graph.evaluate import Feeds, evaluator
+from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.graph.files import file_bytes
 from hvexport.runtime.metrics import relative_error
 from hvexport.runtime.sessions import SessionError, open_session
@@ -68,7 +68,7 @@ def _search(
         pins = _module_outputs(reference.graph, depth)
         model = failing({value.name or "" for value in pins})
         try:
-            expected = evaluator(reference, list(pins))(feeds)
+            expected = Evaluator(reference, list(pins))(feeds)
             got = open_session(target, file_bytes(model), settings=settings).run(feeds)
         except SessionError as error:
             return place_in_message(model, str(error))

@@ -21,7 +21,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from hvexport.capture.places import Place, module_paths, place_in
 from hvexport.capture.source import Source
 from hvexport.capture.source_io import flatten_outputs
-from hvexport.graph.evaluate import Feeds, evaluator
+from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.jobs.sketch import Sketch
 
 
@@ -68,7 +68,7 @@ def divergence_in_capture(
     assert source.module is not None
     made = [v for node in model.graph for v in node.outputs if isinstance(v.type, ir.TensorType)]
     sketches = defaultdict(list)
-    for array in (*feeds.values(), *evaluator(model, made)(feeds)):
+    for array in (*feeds.values(), *Evaluator(model, made)(feeds)):
         sketches[array.size].append(Sketch.of(array))
 
     recorder = _Recorder(source.module)

@@ -5,15 +5,16 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from hvexport.graph.files import file_bytes
-from hvexport.jobs.candidates import Entry, Judge
 from hvexport.jobs.frames import accept_frames
 from hvexport.jobs.parity import check
 from hvexport.jobs.trials import Trial
 from hvexport.jobs.variants import Workshop
+from hvexport.jobs.verdicts import Judge
 from hvexport.runtime.bundle import PORTABLE
 from hvexport.runtime.errors import CheckFailed
 from hvexport.runtime.machine import this_machine
 from hvexport.runtime.manifest import (
+    Candidate,
     Manifest,
     ReferenceRow,
     RewriteReport,
@@ -37,7 +38,7 @@ def save_portable(workshop: Workshop, judge: Judge, staging: Staging) -> ir.Mode
     return model
 
 
-def describe_build(workshop: Workshop, model: ir.Model, entries: list[Entry]) -> Manifest:
+def describe_build(workshop: Workshop, model: ir.Model, candidates: list[Candidate]) -> Manifest:
     source, report, options = workshop.portable.source, workshop.portable.report, workshop.options
     # Only the checkpoint's name: a bundle gets passed around, and says nothing of this machine.
     weights = source.options.weights
@@ -45,7 +46,7 @@ def describe_build(workshop: Workshop, model: ir.Model, entries: list[Entry]) ->
         "weights": weights and weights.name,
         "args": {key: repr(value) for key, value in source.options.args.items()},
     }
-    accuracies = [entry.candidate.accuracy for entry in entries if entry.candidate.accuracy]
+    accuracies = [item.accuracy for item in candidates if item.accuracy]
     reference = ReferenceRow(top1=next((a.reference_top1 for a in accuracies), None))
     if source.module is None:
         reference.name = source.name
@@ -57,17 +58,12 @@ def describe_build(workshop: Workshop, model: ir.Model, entries: list[Entry]) ->
         notes.append(f"images: {source.preprocessing}")
     if not source.trained:
         notes.append("untrained: the latencies hold, and the answers mean nothing")
-    if any(entry.candidate.checked == "unchecked" for entry in entries):
+    if any(item.checked == "unchecked" for item in candidates):
         notes.append("accuracy is unchecked: give --val, or run `hvexport verify --val`")
-    for item in (entry.candidate for entry in entries):
+    for item in candidates:
         ran_in = item.facts.get("float_precision", item.precision)
         if item.precision in ("fp16", "bf16") and ran_in != item.precision:
             notes.append(f"{item.key}: this processor ran it in {ran_in}; verify on the device")
-    notes += [
-        f"{entry.candidate.key}: cheaper curves stand in for {count} GELUs or SiLUs"
-        for entry in entries
-        if (count := entry.variant.stand_ins)
-    ]
     if options.this_cpu_only:
         notes.append("INT8 is for this CPU alone: on AVX2 without VNNI it may saturate")
     return Manifest(
@@ -85,8 +81,8 @@ def describe_build(workshop: Workshop, model: ir.Model, entries: list[Entry]) ->
             *(report.before.transposes, report.after.transposes),
         ),
         reference,
-        [entry.candidate for entry in entries],
-        notes=notes,
+        candidates,
+        notes=list(dict.fromkeys([*notes, *workshop.notes])),
     )
 
 

@@ -21,6 +21,7 @@ from hvexport.jobs.trials import Trial
 from hvexport.rewrites.pipeline import pipeline
 from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.manifest import RewriteRecord
+from hvexport.runtime.memory import release_memory
 from hvexport.runtime.metrics import Budget
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import write_whole
@@ -110,6 +111,7 @@ def _optimise(
 ) -> Portable:
     skipped: dict[str, str] = {}
     while True:
+        release_memory()
         steps, model = pipeline({*skip, *skipped}), captured.model.clone()
         try:
             log.info("rewriting")
@@ -147,8 +149,10 @@ def verify(
     results: list[Parity] = []
     with tempfile.TemporaryDirectory(prefix="hvexport-") as folder:
         file = file or Path(folder, "model.onnx")
+        release_memory()
         write_whole(file, file_bytes(model))
         for target in targets:
+            release_memory()
             results.append(check(target, file, trials, budget))
             if results[-1].failure is not None:
                 break

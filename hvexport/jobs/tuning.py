@@ -1,6 +1,5 @@
 """Choosing a variant by measurement: its form by timing, and its retreat by the budget."""
 
-import hashlib
 import math
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -8,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvexport.graph.edit import Array
-from hvexport.graph.files import file_bytes
 from hvexport.jobs.variants import GRAPH, Variant, Workshop
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.metrics import Comparison, score_output
@@ -67,7 +65,7 @@ class Tuner:
 
     def _fastest(self, first: Variant, changes: list[dict[str, Any]]) -> Variant:
         """Races each change against the best so far, so that only two models are ever loaded."""
-        seen: set[tuple[bytes, str]] = set()
+        seen: set[tuple[str, str]] = set()
         best = self._contender(first, seen)
         for change in changes:
             form = {**(best.variant if best else first).form, **change}
@@ -79,18 +77,15 @@ class Tuner:
             del rival
         return best.variant if best else first
 
-    def _contender(
-        self, variant: Variant | None, seen: set[tuple[bytes, str]]
-    ) -> _Contender | None:
+    def _contender(self, variant: Variant | None, seen: set[tuple[str, str]]) -> _Contender | None:
         """None for a variant that fails, or that is the same as an earlier one."""
         if variant is None:
             return None
-        content = file_bytes(variant.model)
-        if (mark := (hashlib.sha256(content).digest(), str(variant.settings))) in seen:
+        if (mark := (variant.draft.digest(), str(variant.settings))) in seen:
             return None
         seen.add(mark)
         try:
-            session = self._open(variant, content)
+            session = self._open(variant)
             strain, _ = self._strains(variant, session, _PHOTOS_TO_COMPARE)
         except SessionError as error:
             log.info("%s does not run: %s", dict(variant.form), error)
@@ -120,8 +115,7 @@ class Tuner:
             return variant
         best, least = variant, math.inf
         while True:
-            session = self._open(variant, file_bytes(variant.model))
-            strain = max(self._strains(variant, session, _PHOTOS_TO_SEARCH))
+            strain = max(self._strains(variant, self._open(variant), _PHOTOS_TO_SEARCH))
             if strain < least:
                 best, least = variant, strain
             if strain <= _ROOM or (safer := make(variant.retreat + 1)) is None:
@@ -129,8 +123,8 @@ class Tuner:
             log.info("%s/%s: returning layers to float", variant.target.name, variant.precision)
             variant = safer
 
-    def _open(self, variant: Variant, content: bytes) -> Session:
-        return variant.target.open_for_tuning(content, self.options.threads, variant.settings)
+    def _open(self, variant: Variant) -> Session:
+        return variant.target.open_for_tuning(variant.draft, self.options.threads, variant.settings)
 
     def _strains(self, variant: Variant, session: Session, photos: int) -> tuple[float, float]:
         """The shares that a variant uses of the budget for error, and of that for agreement."""

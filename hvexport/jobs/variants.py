@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
+from hvexport.graph.drafts import Draft
 from hvexport.graph.edit import KEY, module_of
 from hvexport.graph.layers import layers
 from hvexport.graph.shapes import infer_shapes
@@ -21,6 +23,7 @@ from hvexport.quantize.plan import Integers
 from hvexport.quantize.table import restore
 from hvexport.runtime.errors import CheckFailed
 from hvexport.runtime.manifest import LayerRecord
+from hvexport.runtime.memory import release_memory
 from hvexport.runtime.progress import log, track
 from hvexport.targets import Form, Target
 
@@ -39,7 +42,7 @@ class Variant:
     form: Form
     retreat: int
     """How many steps it has taken towards float, to hold the budget."""
-    model: ir.Model
+    draft: Draft
     int8_share: float = 0.0
     layers: list[LayerRecord] = field(default_factory=list)
     stand_ins: int = 0
@@ -55,20 +58,34 @@ class Variant:
 
 
 class Workshop:
-    def __init__(self, portable: Portable, evidence: Evidence, options: BuildOptions) -> None:
+    def __init__(
+        self, portable: Portable, evidence: Evidence, options: BuildOptions, scratch: Path
+    ) -> None:
         self.portable, self.evidence, self.options = portable, evidence, options
         self.notes: list[str] = []
+        self._scratch = scratch
+        self._peaks: dict[tuple[str, int | None], dict[str, float]] = {}
+        self._calibration: Calibration | None = None
 
     @cached_property
-    def plain(self) -> ir.Model | None:
+    def _plain(self) -> Draft | None:
         try:
-            return self.portable.plain().model
+            return Draft(self.portable.plain().model, self._scratch)
         except CheckFailed as error:
             self.notes.append(f"the plain export is wrong, so it was not timed: {error}")
             return None
 
-    @cached_property
+    @property
     def calibration(self) -> Calibration:
+        self._calibration = self._calibration or self._calibrate()
+        return self._calibration
+
+    def drop_statistics(self) -> None:
+        """For when every INT8 graph is made. What a table holds stays."""
+        if self._calibration:
+            self._calibration.drop_statistics()
+
+    def _calibrate(self) -> Calibration:
         model, evidence = self.portable.model, self.evidence
         if evidence.table is not None:
             calibration, unknown = restore(evidence.table, model)
@@ -106,6 +123,14 @@ class Workshop:
         self, target: Target, precision: str, form: Form, retreat: int = 0
     ) -> Variant | None:
         """None where there is no such step: nothing would be left in that precision."""
+        if form.get(GRAPH) == "plain":
+            variant = Variant(target, precision, form, 0, self._plain) if self._plain else None
+        else:
+            variant = self._make(target, precision, form, retreat)
+        release_memory()
+        return variant
+
+    def _make(self, target: Target, precision: str, form: Form, retreat: int) -> Variant | None:
         placement, integers = None, dict[str, Integers]()
         if precision == "int8":
             placement = next(islice(self._placements(target, form), retreat, None), None)
@@ -118,31 +143,34 @@ class Workshop:
         elif retreat >= (len(LIMITS) if precision in target.half_in_graph else 1):
             return None
         else:
-            start = self.plain if form.get(GRAPH) == "plain" else self.portable.model
-            if start is None:
-                return None
-            model = start.clone()
+            model = self.portable.model.clone()
         if form.get(GRAPH, "lowered") == "lowered":
             target.lower(model, form, integers)
         floats, in_fp32 = form.get("floats", precision), set[str | None]()
         if precision in target.half_in_graph:
-            floats, in_fp32 = "fp16", self._halve(model, retreat)
+            # Only in INT8 does a retreat change the graph that is converted.
+            graph = (target.name, retreat if placement else None)
+            floats, in_fp32 = "fp16", self._halve(model, graph, retreat)
         records = [] if precision in ("fp32", "bf16") else self._records(placement, floats, in_fp32)
         share, stand_ins = (placement.share, len(placement.stand_ins)) if placement else (0.0, 0)
-        return Variant(target, precision, form, retreat, model, share, records, stand_ins)
+        draft = Draft(model, self._scratch)
+        return Variant(target, precision, form, retreat, draft, share, records, stand_ins)
 
     def _placements(self, target: Target, form: Form) -> Iterator[Placement]:
         limit = self.options.budget.int8_error
         return placements(self.calibration, target.rules, limit, form.get("depthwise", True))
 
-    def _halve(self, model: ir.Model, retreat: int) -> set[str | None]:
+    def _halve(
+        self, model: ir.Model, graph: tuple[str, int | None], retreat: int
+    ) -> set[str | None]:
         """Converts to FP16, and returns the layers that stay in FP32."""
         infer_shapes(model)
         # Real photos may drive a trained model much harder than synthetic images do.
         blind = self.portable.source.trained and not self.evidence.photos_to_learn
         limit = LIMITS[min(retreat + blind, len(LIMITS) - 1)]
-        peaks = magnitudes(model, self.evidence.batches(_RANGE_PHOTOS))
-        return {node.metadata_props.get(KEY) for node in to_half(model, peaks, limit)}
+        if graph not in self._peaks:
+            self._peaks[graph] = magnitudes(model, self.evidence.batches(_RANGE_PHOTOS))
+        return {node.metadata_props.get(KEY) for node in to_half(model, self._peaks[graph], limit)}
 
     def _records(
         self, placement: Placement | None, floats: str, in_fp32: set[str | None]

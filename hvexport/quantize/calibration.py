@@ -73,6 +73,10 @@ class Calibration:
                 )
         return {key: self._rounded[key, encoding, paired] for key, encoding in encodings.items()}
 
+    def drop_statistics(self) -> None:
+        self.moments.clear()
+        self._rounded.clear()
+
     def quantized(
         self, encodings: Mapping[str, Encoding], stand_ins: Mapping[str, StandIn], paired: bool
     ) -> tuple[ir.Model, dict[str, Integers]]:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from hvexport.graph.edit import Emitter, attribute, constant, operands, producer, redirect
-from hvexport.graph.evaluate import Feeds, evaluator
+from hvexport.graph.evaluate import Evaluator, Feeds
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
@@ -31,7 +31,7 @@ def magnitudes(model: ir.Model, batches: Iterable[Feeds]) -> dict[str, float]:
                 names.append(value.name or "")
                 peaks.append(emit("ReduceMax", emit("Abs", value), keepdims=0))
     probed.graph.sort()
-    run, largest = evaluator(probed, peaks), np.zeros(len(names))
+    run, largest = Evaluator(probed, peaks), np.zeros(len(names))
     for feeds in batches:
         largest = np.maximum(largest, np.nan_to_num(run(feeds), nan=np.inf))
     return dict(zip(names, largest.tolist(), strict=True))

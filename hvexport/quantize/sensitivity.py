@@ -6,10 +6,11 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Emitter, redirect
-from hvexport.graph.evaluate import Feeds, evaluator
+from hvexport.graph.edit import Emitter, quantize_and_back, redirect
+from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.quantize.activations import StandIn, find_activations
 from hvexport.quantize.plan import RoundedSite, equalised, planned_sites
+from hvexport.runtime.memory import release_memory
 from hvexport.runtime.progress import track
 
 Key = TypeVar("Key", bound=Hashable)
@@ -23,10 +24,10 @@ def site_errors(
     def quantized(copy: ir.Model) -> dict[str, Rough]:
         found = {}
         for site in planned_sites(copy, plan):
-            emit, rounded = Emitter(copy.graph[-1]), plan[site.key]
-            levels = rounded.range.levels
-            whole = emit("QuantizeLinear", equalised(emit, site, rounded)[0], *levels)
-            source = emit("DequantizeLinear", whole, *levels)
+            emit, rounded = Emitter(site.layers[0].node), plan[site.key]
+            source = quantize_and_back(
+                emit, equalised(emit, site, rounded)[0], rounded.range.levels
+            )
             found[site.key] = {
                 layer.output: layer.copy(emit, source, own.weight, own.bias)
                 for layer, own in zip(site.layers, rounded.layers.values(), strict=True)
@@ -54,32 +55,49 @@ def _output_errors(
 ) -> dict[Key, float]:
     """For each approximation, the squared relative error of the worst output with it alone.
 
-    One run gives the error of each where it arises. Then one run each adds that to the float model.
+    One run gives the error of each where it arises. Then each is added to the float model, which
+    runs on from there.
     """
-    local, probed = model.clone(), model.clone()
-    rough, emit = approximate(local), Emitter(local.graph[-1])
-    pairs = [(key, exact, value) for key, own in rough.items() for exact, value in own.items()]
-    differences = [emit("Sub", value, exact) for _, exact, value in pairs]
-    local.graph.sort()
-    inlets = _inlets(probed, {exact.name for _, exact, _ in pairs})
+    release_memory()
+    places, find = _local_errors(model.clone(), approximate)
+    release_memory()
+    probed = model.clone()
+    inlets = _inlets(probed, {name for names in places.values() for name in names})
     outputs = [value for value in probed.graph.outputs if value.dtype == ir.DataType.FLOAT]
-    find, run = evaluator(local, differences), evaluator(probed, outputs)
+    run = Evaluator(probed, outputs)
+    release_memory()
     silent = {name: np.zeros((), np.float32) for name in inlets.values()}
-    squares = {key: np.zeros(len(outputs)) for key in rough}
+    squares = {key: np.zeros(len(outputs)) for key in places}
     norms = np.full(len(outputs), 1e-30)
     for feeds in batches:
-        errors = {pair[:2]: error for pair, error in zip(pairs, find(feeds), strict=True)}
-        clean = [np.nan_to_num(array, posinf=0, neginf=0) for array in run({**feeds, **silent})]
+        errors = iter(find(feeds))
+        state = run.state({**feeds, **silent})
+        clean = [np.nan_to_num(array, posinf=0, neginf=0) for array in run.values(state)]
         norms += [np.square(array).sum() for array in clean]
-        for key, own in rough.items():
-            noisy = run({**feeds, **silent, **{inlets[v.name]: errors[key, v] for v in own}})
+        for key, names in places.items():
+            noisy = run.values(run.state({inlets[name]: next(errors) for name in names}, state))
             squares[key] += [
                 np.square(np.nan_to_num(got, posinf=0, neginf=0) - right).sum()
                 if got.shape == right.shape
                 else norm
                 for got, right, norm in zip(noisy, clean, norms, strict=True)
             ]
+        del errors  # before the next batch's are made
     return {key: float((square / norms).max(initial=0)) for key, square in squares.items()}
+
+
+def _local_errors(
+    copy: ir.Model, approximate: Callable[[ir.Model], dict[Key, Rough]]
+) -> tuple[dict[Key, list[str | None]], Evaluator]:
+    """The values that each approximation changes, and what gives those changes in that order."""
+    found, differences = approximate(copy), []
+    for exact, rough in (pair for own in found.values() for pair in own.items()):
+        node = exact.producer()
+        assert node is not None
+        differences.append(Emitter(node)("Sub", rough, exact))
+    copy.graph.sort()
+    places = {key: [value.name for value in own] for key, own in found.items()}
+    return places, Evaluator(copy, differences)
 
 
 def _inlets(model: ir.Model, names: set[str | None]) -> dict[str | None, str]:

@@ -4,6 +4,8 @@ ONNX Runtime runs most FP16 operators in FP32 and drops the casts between them, 
 an overflow. Here every FP16 tensor is really rounded, and Q/DQ is left unfused.
 """
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -17,8 +19,8 @@ from hvexport.runtime.sessions import Session, open_session
 _EXACT = {"Concat", "Gather", "MaxPool", "Pad", "Relu", "Reshape", "Slice", "Split", "Transpose"}
 
 
-def simulate(content: bytes, threads: int | None = None) -> Session:
-    model = ir.from_proto(onnx.load_model_from_string(content))
+def simulate(file: Path, threads: int | None = None) -> Session:
+    model = ir.from_proto(onnx.load(file))
     graph = model.graph
     for value in graph.initializers.values():
         if value.dtype == HALF:

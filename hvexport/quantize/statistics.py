@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hvexport.graph.edit import Array, attribute
-from hvexport.graph.evaluate import Feeds, evaluator
+from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.graph.layers import Layer
 from hvexport.quantize.activations import Activation
 from hvexport.quantize.curves import count_inputs
@@ -20,7 +20,7 @@ from hvexport.runtime.errors import InputError
 _BINS = 384
 _BINS_PER_NEPER = 20
 _ROWS_PER_BATCH = 512
-_ROWS_PER_UPDATE = 1024
+_ROWS_PER_UPDATE = 384
 _WIDEST_COVARIANCE = 6144
 
 
@@ -114,7 +114,7 @@ def gather(
     taps = [*(site.input for site in sites), *(site.layers[0].output for site in convs)]
     taps += [activation.input for activation in activations]
     counts: dict[str, Array] = {}
-    run, random = evaluator(model, taps), torch.Generator().manual_seed(0)
+    run, random = Evaluator(model, taps), torch.Generator().manual_seed(0)
     found: dict[str, Statistics] = {}
     for feeds in batches:
         arrays = dict(zip(taps, run(feeds), strict=True))
@@ -139,6 +139,7 @@ def gather(
                 statistics.moments.add(sample.view(len(sample), layer.groups, -1).transpose(0, 1))
         for own in activations:
             counts[own.key] = counts.get(own.key, 0) + count_inputs(arrays[own.input])
+        arrays.clear()  # before the next batch's are made
     for statistics in found.values():
         if statistics.moments:
             statistics.moments.flush()

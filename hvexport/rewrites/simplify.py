@@ -1,5 +1,6 @@
 """Constant folding and clean-up, by onnxsim. Position biases and masks become constants here."""
 
+import onnx
 import onnx_ir as ir
 import onnxsim
 from onnx_ir.passes import common
@@ -23,7 +24,7 @@ def simplify(model: ir.Model) -> int:
     name_layers(model.graph)
     before = model.graph
     proto, _ = onnxsim.simplify(ir.to_proto(model), skipped_optimizers=_SKIPPED, certify=False)
-    model.graph = ir.from_proto(proto).graph
+    model.graph = _detached(proto)
     _restore(before, model.graph)
     return max(len(before) - len(model.graph), 1)
 
@@ -36,6 +37,17 @@ def tidy(model: ir.Model) -> int:
         common.DeduplicateInitializersPass(size_limit=1 << 20)(model)
     common.CommonSubexpressionEliminationPass()(model)
     return before - len(model.graph)
+
+
+def _detached(proto: onnx.ModelProto) -> ir.Graph:
+    """Any part of a proto keeps all of it alive, and each read of a weight in it makes a copy."""
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
+    for tensor in proto.graph.initializer:
+        tensor.ClearField("raw_data")
+    graph = ir.serde.deserialize_model(onnx.load_from_string(proto.SerializeToString())).graph
+    for name, value in graph.initializers.items():
+        value.const_value = ir.tensor(arrays[name], name=name)
+    return graph
 
 
 def _restore(before: ir.Graph, after: ir.Graph) -> None:

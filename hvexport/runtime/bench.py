@@ -14,6 +14,7 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.flags import DEFAULT_SECONDS, MAX_BATCH
 from hvexport.runtime.machine import thermals, this_machine, usable_cores
 from hvexport.runtime.manifest import Candidate
+from hvexport.runtime.memory import release_memory
 from hvexport.runtime.parity import stored_parity
 from hvexport.runtime.probe import probe
 from hvexport.runtime.profile import by_module, by_precision
@@ -83,9 +84,13 @@ class _Bench:
             taking_part = [c for c in baselines + kept if not turn or c.target != "tensorrt"]
             taking_part.sort(key=lambda candidate: list(self.here.devices).index(candidate.target))
             entrants = [self._enter(candidate, threads) for candidate in taking_part]
-            for batch, feeds in self.batches.items():
-                self._time(entrants, batch, feeds)
-            entrants.clear()  # frees the sessions before the next ones are made
+            timed = [pair for batch in self.batches for pair in self._time(entrants, batch)]
+            for entrant in entrants:
+                entrant.session = None  # before a profile's process opens the model again
+            release_memory()
+            for entrant, record in track(timed, "profiling"):
+                if not record.baseline:
+                    self._probe(entrant, record)
         for target in self.here.devices:
             self._choose(target)
         self._note_conditions()
@@ -106,6 +111,7 @@ class _Bench:
     def _enter(self, candidate: Candidate, threads: int) -> _Entrant:
         """Load `candidate` and check it. A failure is a result; the others still run."""
         log.info("loading and checking %s", candidate.key)
+        release_memory()
         record = Measurement(
             candidate.target,
             candidate.name,
@@ -132,7 +138,8 @@ class _Bench:
         model = session.built_engine or file
         return _Entrant(candidate, record, session if parity.passed else None, model)
 
-    def _time(self, entrants: list[_Entrant], batch: int, feeds: dict[str, Array]) -> None:
+    def _time(self, entrants: list[_Entrant], batch: int) -> list[tuple[_Entrant, Measurement]]:
+        feeds = self.batches[batch]
         records = [replace(entrant.record, batch=batch) for entrant in entrants]
         self.result.measurements += records
         calls = {
@@ -143,18 +150,17 @@ class _Bench:
         log.info("timing %d models at batch %d", len(calls), batch)
         latencies = race(calls, self.options.seconds * len(calls))
         base = {records[i].target: latencies[i].p50_ms for i in calls if records[i].baseline}
-        for index in track(calls, "profiling"):
+        for index in calls:
             record, latency, entrant = records[index], latencies[index], entrants[index]
             record.latency, record.throughput = latency, 1e3 * batch / latency.p50_ms
             if record.target in base:
                 record.speedup = base[record.target] / latency.p50_ms
             if entrant.session and entrant.session.compute_ms() is not None:
                 record.compute_ms = _median_compute_ms(entrant.session, feeds)
-            if not record.baseline:
-                self._probe(entrant, record, feeds)
+        return [(entrants[index], records[index]) for index in calls]
 
-    def _probe(self, entrant: _Entrant, record: Measurement, feeds: dict[str, Array]) -> None:
-        device = self.here.devices[record.target]
+    def _probe(self, entrant: _Entrant, record: Measurement) -> None:
+        device, feeds = self.here.devices[record.target], self.batches[record.batch]
         try:
             found = probe(entrant.candidate, entrant.model, feeds, record.threads, device)
         except SessionError as error:

@@ -27,6 +27,7 @@ class Staging:
 
     def __init__(self, destination: Path, work: Path) -> None:
         self.destination, self.folder, self._aside = destination, work / "new", work / "old"
+        self.scratch = work  # on the bundle's disk, and cleared even after a kill
         self.folder.mkdir(parents=True)
 
     def path(self, name: str) -> Path:

@@ -40,6 +40,14 @@ class Latency:
     def noisy(self) -> bool:
         return self.margin > NOISY
 
+    def scaled(self, factor: float) -> "Latency":
+        times = (self.p50_ms, self.p90_ms, self.p99_ms, *self.interval_ms)
+        p50, p90, p99, low, high = (factor * ms for ms in times)
+        rounds, quantiles = (
+            [factor * ms for ms in own] for own in (self.round_ms, self.quantiles_ms)
+        )
+        return Latency(p50, p90, p99, (low, high), self.runs, rounds, quantiles)
+
 
 def race(
     contenders: Mapping[Key, Callable[[], object]],

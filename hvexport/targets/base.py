@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from hvexport.graph.drafts import Draft
 from hvexport.graph.files import file_bytes
 from hvexport.quantize.placement import Rules
 from hvexport.quantize.plan import Integers
@@ -43,12 +44,12 @@ class Target(ABC):
         return {}
 
     def open_for_tuning(
-        self, content: bytes, threads: int | None, settings: Mapping[str, Any]
+        self, draft: Draft, threads: int | None, settings: Mapping[str, Any]
     ) -> Session:
-        return open_session(self.name, content, threads=threads, settings=settings)
+        return open_session(self.name, draft.path, threads=threads, settings=settings)
 
-    def save(self, model: ir.Model, precision: str, stem: Path) -> list[Path]:
+    def save(self, draft: Draft, precision: str, stem: Path) -> list[Path]:
         """Writes the files; the runtime opens the first."""
         file = stem.with_suffix(".onnx")
-        file.write_bytes(file_bytes(model))
+        file.write_bytes(file_bytes(draft.load()))
         return [file]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import openvino as ov
 from openvino._offline_transformations import apply_moc_transformations
 
-from hvexport.graph.files import file_bytes
+from hvexport.graph.drafts import Draft
 from hvexport.quantize.encodings import Encoding
 from hvexport.quantize.placement import Rules
 from hvexport.quantize.plan import Integers
@@ -80,10 +80,10 @@ class OpenVino(Target):
     def settings(self, precision: str, form: Form) -> dict[str, Any]:
         return {HINT: _HINTS.get(form.get("floats", precision), "f32")}
 
-    def save(self, model: ir.Model, precision: str, stem: Path) -> list[Path]:
+    def save(self, draft: Draft, precision: str, stem: Path) -> list[Path]:
         file = stem.with_suffix(".xml")
         with refusals("OpenVINO cannot read the model"):
-            converted = core().read_model(file_bytes(model))
+            converted = core().read_model(draft.path)
             if precision == "int8":
                 # As `convert_model` does. With Q/DQ left as read, an application's
                 # PrePostProcessor folds it apart, and every layer then runs in float.

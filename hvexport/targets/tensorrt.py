@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.drafts import Draft
 from hvexport.graph.edit import (
     attribute,
     constant,
@@ -51,10 +52,10 @@ class TensorRt(Target):
         check_quantizers(model.graph)
 
     def open_for_tuning(
-        self, content: bytes, threads: int | None, settings: Mapping[str, Any]
+        self, draft: Draft, threads: int | None, settings: Mapping[str, Any]
     ) -> Session:
         """Simulated even where there is a GPU, so that every machine makes the same file."""
-        return simulate(content, threads)
+        return simulate(draft.path, threads)
 
 
 def _quantize_skips(graph: ir.Graph) -> None:

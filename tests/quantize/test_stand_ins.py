@@ -7,6 +7,7 @@ from graphs import graph, ops, random, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hvexport.graph.drafts import Draft
 from hvexport.graph.files import file_bytes
 from hvexport.quantize.activations import find_activations
 from hvexport.quantize.calibration import Techniques, calibrate
@@ -125,7 +126,7 @@ def test_a_table_keeps_the_curves_and_refuses_damaged_ones(tmp_path):
 
 def test_int8_survives_an_applications_preprocessor(tmp_path):
     model = lowered(calibrated(mlp()), "openvino")
-    file, _ = TARGETS["openvino"].save(model, "int8", tmp_path / "int8")
+    file, _ = TARGETS["openvino"].save(Draft(model, tmp_path), "int8", tmp_path / "int8")
     prepared = ov.preprocess.PrePostProcessor(ov.Core().read_model(file)).build()
     compiled = ov.Core().compile_model(prepared, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     kernels = [op.get_rt_info() for op in compiled.get_runtime_model().get_ops()]

@@ -55,6 +55,7 @@ class OnnxRuntimeSession(Session):
                 model, options, [provider], disabled_optimizers=disabled, enable_fallback=False
             )
         self._session.disable_fallback()
+        self._session._model_bytes = None  # a second copy of the weights, kept only for a fallback
         if self._session.get_providers()[0] != provider:
             raise InputError(f"{provider} did not start: check its driver and libraries")
         self.input_names = [value.name for value in self._session.get_inputs()]

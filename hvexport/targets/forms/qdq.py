@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Emitter
+from hvexport.graph.edit import Emitter, quantize_and_back
 from hvexport.graph.layers import layers
 from hvexport.quantize.plan import Integers
 from hvexport.quantize.ranges import Range
@@ -17,7 +17,7 @@ def insert_qdq(model: ir.Model, integers: Mapping[str, Integers], signed: bool) 
         emit, found, node = Emitter(layer.node), integers[layer.key], layer.node
         whole, steps = found.weights(layer)
         levels = _signed(found.input) if signed else _unsigned(found.input)
-        source = emit("DequantizeLinear", emit("QuantizeLinear", layer.input, *levels), *levels)
+        source = quantize_and_back(emit, layer.input, levels)
         zeros = np.zeros(len(steps), np.int8)
         stored, axis = (whole, 0) if layer.is_conv else (whole.T, 1)
         node.replace_input_with(0, source)

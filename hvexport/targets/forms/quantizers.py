@@ -16,6 +16,7 @@ from hvexport.graph.edit import (
     nodes,
     operands,
     producer,
+    quantize_and_back,
     replace,
     sole_consumer,
 )
@@ -41,9 +42,7 @@ def quantize_early(model: ir.Model) -> int:
         if first is None or dequantize is None:
             continue
         emit, levels = Emitter(first), quantize.inputs[1:]
-        first.replace_input_with(
-            0, emit("DequantizeLinear", emit("QuantizeLinear", value, *levels), *levels)
-        )
+        first.replace_input_with(0, quantize_and_back(emit, value, levels))
         replace(dequantize.outputs[0], operands(quantize)[0])
         moved += 1
     return moved
@@ -82,7 +81,7 @@ def part_from_float_layers(model: ir.Model) -> int:
         if dequantize and _ends_float_linear(source) and len(sizes := dims(source) or ()) > 2:
             emit = Emitter(quantize)
             rows = reshape(emit, source, [prod(sizes[:-1]), sizes[-1]])
-            rows = emit("DequantizeLinear", emit("QuantizeLinear", rows, *levels), *levels)
+            rows = quantize_and_back(emit, rows, levels)
             replace(dequantize.outputs[0], reshape(emit, rows, sizes))
             parted += 1
     return parted
