@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from tiny_bundles import write_bundle, write_photos
@@ -48,6 +49,31 @@ def test_commands_print_json_and_never_import_torch(tmp_path, command):
     assert done.returncode == 0, done.messages
     assert json.loads(done.stdout)
     assert not done.modules & {"torch", "onnx"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("b", ["build", "bench"]),
+        ("build mixformer-b1 --ta", ["--target"]),
+        ("onnx hat-net-t", ["hat-net-tiny"]),
+        ("onnx ./net", []),
+        ("build net.onnx --precision fp", ["fp32", "fp16"]),
+        *(
+            (f"{command} x --target o", ["onnxruntime", "openvino"])
+            for command in ("onnx", "build", "verify", "bench", "predict")
+        ),
+    ],
+)
+def test_bash_completes_commands_options_and_values(tmp_path, typed, offered):
+    script = """eval "$(hvexport --show-completion)"
+        COMP_WORDS=(hvexport "$@") COMP_CWORD=$#
+        _hvexport_completion hvexport && echo "${COMPREPLY[@]}"
+    """
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    command = ["bash", "-c", script, "bash", *typed.split()]
+    printed = subprocess.check_output(command, env={"PATH": path}, cwd=tmp_path, text=True)
+    assert printed.split() == offered
 
 
 def test_exit_statuses(tmp_path):

@@ -1,16 +1,20 @@
 """`hvexport build`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from hvexport.cli import completion
 from hvexport.cli.model_options import Model, given, with_model_options
 from hvexport.runtime.console import Outcome
 
 
-def _option(metavar: str, text: str, *flags: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=text)
+def _option(
+    metavar: str, text: str, *flags: str, values: Callable[[], list[str]] | None = None
+) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=text, autocompletion=values)
 
 
 Texts = list[str] | None
@@ -26,10 +30,16 @@ def build(
     ] = None,
     targets: Annotated[
         Texts,
-        _option("T", "onnxruntime, openvino or tensorrt. By default, the first two.", "--target"),
+        _option(
+            "T",
+            "onnxruntime, openvino or tensorrt. By default, the first two.",
+            "--target",
+            values=completion.targets,
+        ),
     ] = None,
     precision: Annotated[
-        Texts, _option("P", "auto (the default), fp32, fp16, bf16 or int8.")
+        Texts,
+        _option("P", "auto (the default), fp32, fp16, bf16 or int8.", values=completion.precisions),
     ] = None,
     calibration: Annotated[
         Path | None, _option("IMAGES|TABLE.json", "Photos, tensors or a table for INT8.")

@@ -6,11 +6,15 @@ from typing import Annotated
 import typer
 
 import hvexport
+from hvexport.cli import completion
 from hvexport.runtime import flags
 from hvexport.runtime.console import Outcome
 
 Folder = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder written by `build`.")]
-Targets = Annotated[list[str] | None, typer.Option("--target", metavar="T", help=flags.TARGETS)]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option("--target", metavar="T", help=flags.TARGETS, autocompletion=completion.targets),
+]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help=flags.DEVICE)]
 Provider = Annotated[str | None, typer.Option(metavar="NAME", help=flags.PROVIDER)]
@@ -81,7 +85,12 @@ def predict(
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Photos or folders.")],
     top: Annotated[int, typer.Option(metavar="N", help="Classes to show for each photo.")] = 5,
     target: Annotated[
-        str | None, typer.Option(metavar="T", help="Default: the fastest that runs here.")
+        str | None,
+        typer.Option(
+            metavar="T",
+            help="Default: the fastest that runs here.",
+            autocompletion=completion.targets,
+        ),
     ] = None,
     candidate: Annotated[
         str | None,

@@ -8,6 +8,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from hvexport.cli import completion
+
 Result = TypeVar("Result")
 
 Model = Annotated[
@@ -16,6 +18,7 @@ Model = Annotated[
         metavar="MODEL",
         help="A name from `hvexport list`, timm:NAME, FILE.py:FACTORY, package.module:FACTORY "
         "or FILE.onnx.",
+        autocompletion=completion.models,
     ),
 ]
 

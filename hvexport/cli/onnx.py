@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from hvexport.cli import completion
 from hvexport.cli.model_options import Model, with_model_options
 from hvexport.runtime.console import Outcome
 
@@ -19,7 +20,11 @@ def onnx(
     ] = None,
     target: Annotated[
         str | None,
-        typer.Option(metavar="T", help="Lower for onnxruntime, openvino or tensorrt alone."),
+        typer.Option(
+            metavar="T",
+            help="Lower for onnxruntime, openvino or tensorrt alone.",
+            autocompletion=completion.targets,
+        ),
     ] = None,
     uint8_input: Annotated[
         bool, typer.Option("--uint8-input", help="Take uint8 NHWC frames, and normalise them.")
