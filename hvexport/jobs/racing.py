@@ -1,13 +1,11 @@
 """Timing a build's candidates against each other, the source model and the plain exports."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-
-import torch
 
 from hvexport.jobs.candidates import open_candidates
 from hvexport.jobs.verdicts import Judge
+from hvexport.quantize.threads import torch_threads
 from hvexport.runtime.bundle import PORTABLE
 from hvexport.runtime.manifest import BASELINE, Manifest
 from hvexport.runtime.progress import log
@@ -41,7 +39,7 @@ def time_candidates(
     if judge.source.module is not None and not judge.portable.captured.keeps_batch:
         field[_SOURCE] = partial(judge.source.run, floats)
     log.info("timing")
-    with _torch_threads(threads):
+    with torch_threads(threads):
         latencies = race(field, _SECONDS_EACH[judge.options.effort] * len(field))
     field.clear()
     if apart:
@@ -62,13 +60,3 @@ def time_candidates(
     manifest.reference.latency = latencies.get(_SOURCE)
     for candidate in manifest.candidates:
         candidate.latency = latencies.get(candidate.key)
-
-
-@contextmanager
-def _torch_threads(threads: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -1,6 +1,6 @@
 """Calibrating a graph once, for all targets."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from hvexport.quantize.ranges import Criterion, Method
 from hvexport.quantize.sensitivity import site_errors, stand_in_errors
 from hvexport.quantize.sites import Site, find_sites
 from hvexport.quantize.statistics import Moments, gather
+from hvexport.quantize.threads import side_by_side
 from hvexport.rewrites.affines import fold_upstream
 from hvexport.runtime.progress import log
 
@@ -60,18 +61,20 @@ class Calibration:
     _rounded: dict[tuple[str, Encoding, bool], RoundedSite] = field(default_factory=dict)
 
     def plan(self, encodings: Mapping[str, Encoding], paired: bool) -> dict[str, RoundedSite]:
-        for key, encoding in encodings.items():
-            if (key, encoding, paired) not in self._rounded:
-                self._rounded[key, encoding, paired] = round_site(
+        def round_once(key: str) -> RoundedSite:
+            if (mark := (key, encodings[key], paired)) not in self._rounded:
+                self._rounded[mark] = round_site(
                     self.sites[key],
                     self.summaries[key],
-                    encoding,
+                    encodings[key],
                     self.moments.get(key),
                     self.techniques.compensate,
                     self.techniques.correct_bias,
                     paired,
                 )
-        return {key: self._rounded[key, encoding, paired] for key, encoding in encodings.items()}
+            return self._rounded[mark]
+
+        return dict(zip(encodings, side_by_side(round_once, encodings), strict=True))
 
     def drop_statistics(self) -> None:
         self.moments.clear()
@@ -106,11 +109,11 @@ def calibrate(
         calibration.stand_ins = _stand_ins(model, activations, counts, probes[:few])
     calibration.moments = {key: found.moments for key, found in statistics.items()}
 
-    def trial(keys: Iterable[str], criterion: Criterion, count: int) -> dict[str, _Trial]:
-        summaries = {
-            key: summarize(sites[key], statistics[key], criterion, techniques.equalise)
-            for key in keys
-        }
+    def trial(keys: Collection[str], criterion: Criterion, count: int) -> dict[str, _Trial]:
+        def summary(key: str) -> Summary:
+            return summarize(sites[key], statistics[key], criterion, techniques.equalise)
+
+        summaries = dict(zip(keys, side_by_side(summary, keys), strict=True))
         best = {key: min(own.unsigned, key=lambda e: e.noise) for key, own in summaries.items()}
         plan = replace(calibration, summaries=summaries, _rounded={}).plan(best, paired=True)
         errors = site_errors(model, plan, probes[:count])

@@ -1,8 +1,10 @@
 """What calibration keeps of the activations. Its size does not depend on the number of photos."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import prod
+from operator import call
 
 import onnx_ir as ir
 import torch
@@ -15,6 +17,7 @@ from hvexport.graph.layers import Layer
 from hvexport.quantize.activations import Activation
 from hvexport.quantize.curves import count_inputs
 from hvexport.quantize.sites import Site
+from hvexport.quantize.threads import side_by_side
 from hvexport.runtime.errors import InputError
 
 _BINS = 384
@@ -22,6 +25,7 @@ _BINS_PER_NEPER = 20
 _ROWS_PER_BATCH = 512
 _ROWS_PER_UPDATE = 384
 _WIDEST_COVARIANCE = 6144
+_BAND = 384
 
 
 class Histogram:
@@ -68,7 +72,9 @@ class Moments:
     def __init__(self) -> None:
         self.rows = 0
         self._pending: list[Tensor] = []
-        self._origin = self._sum = self._products = torch.zeros(())
+        self._origin = self._sum = torch.zeros(())
+        # The products are symmetric, so each band of their rows is kept from the diagonal on.
+        self._bands: dict[int, Tensor] = {}
 
     def add(self, patches: Tensor) -> None:
         """`patches` is (groups, rows, weights per output)."""
@@ -83,11 +89,13 @@ class Moments:
         if not self.rows:  # measured from near the mean, so that float32 does not cancel
             groups, _, width = patches.shape
             self._origin = patches.mean(1, keepdim=True)
-            self._products = torch.zeros(groups, width, width)
+            for at in range(0, width, _BAND):
+                self._bands[at] = torch.zeros(groups, min(width - at, _BAND), width - at)
         patches -= self._origin
         self.rows += patches.shape[1]
         self._sum = self._sum + patches.sum(1, keepdim=True)
-        self._products.baddbmm_(patches.mT, patches)
+        for at, band in self._bands.items():
+            band.baddbmm_(patches[:, :, at : at + _BAND].mT, patches[:, :, at:])
 
     @property
     def mean(self) -> Tensor:
@@ -96,7 +104,12 @@ class Moments:
     @property
     def covariance(self) -> Tensor:
         offset = self._sum / self.rows
-        return self._products / self.rows - offset.mT * offset
+        groups, _, width = offset.shape
+        products = torch.empty(groups, width, width)
+        for at, band in self._bands.items():
+            products[:, at:, at : at + _BAND] = band.mT
+            products[:, at : at + _BAND, at:] = band
+        return products.div_(self.rows).sub_(offset.mT * offset)
 
 
 @dataclass
@@ -116,7 +129,12 @@ def gather(
     counts: dict[str, Array] = {}
     run, random = Evaluator(model, taps), torch.Generator().manual_seed(0)
     found: dict[str, Statistics] = {}
-    for feeds in batches:
+
+    def count(key: str, array: Array) -> None:
+        counts[key] = counts.get(key, 0) + count_inputs(array)
+
+    def updates(feeds: Feeds) -> Iterator[Callable[[], None]]:
+        """They may run in any order, since all that is random is drawn here."""
         arrays = dict(zip(taps, run(feeds), strict=True))
         for site in sites:
             layer = site.layers[0]
@@ -130,19 +148,21 @@ def gather(
                     None if outputs is None else Histogram(outputs),
                 )
             statistics, sample = found[site.key], _sample(rows, random)
-            statistics.inputs.add(rows, sample)
+            yield partial(statistics.inputs.add, rows, sample)
             if statistics.outputs and outputs is not None:
-                statistics.outputs.add(outputs, _sample(outputs, random))
-            if statistics.moments and prod(layer.weight.shape[2:]) > 1:
-                statistics.moments.add(_patches(arrays[site.input], layer, random))
-            elif statistics.moments:
-                statistics.moments.add(sample.view(len(sample), layer.groups, -1).transpose(0, 1))
-        for own in activations:
-            counts[own.key] = counts.get(own.key, 0) + count_inputs(arrays[own.input])
-        arrays.clear()  # before the next batch's are made
-    for statistics in found.values():
-        if statistics.moments:
-            statistics.moments.flush()
+                yield partial(statistics.outputs.add, outputs, _sample(outputs, random))
+            if statistics.moments:
+                patches = (
+                    _patches(arrays[site.input], layer, random)
+                    if prod(layer.weight.shape[2:]) > 1
+                    else sample.view(len(sample), layer.groups, -1).transpose(0, 1)
+                )
+                yield partial(statistics.moments.add, patches)
+        yield from (partial(count, own.key, arrays[own.input]) for own in activations)
+
+    for feeds in batches:
+        side_by_side(call, updates(feeds))
+    side_by_side(Moments.flush, [own.moments for own in found.values() if own.moments])
     return found, counts
 
 

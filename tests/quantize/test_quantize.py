@@ -16,7 +16,8 @@ from hvexport.quantize.placement import placements
 from hvexport.quantize.ranges import Criterion, Range, choose_range
 from hvexport.quantize.rounding import PAIR_LIMIT, largest_pair_sums, round_weights
 from hvexport.quantize.sites import find_sites
-from hvexport.quantize.statistics import gather
+from hvexport.quantize.statistics import Moments, gather
+from hvexport.quantize.threads import torch_threads
 from hvexport.runtime.metrics import relative_error
 from hvexport.targets import TARGETS
 
@@ -158,6 +159,32 @@ def test_statistics_keep_the_same_size_however_many_batches():
         return [len(part) if isinstance(part, list) else np.asarray(part).size for part in parts]
 
     assert kept(3) == kept(60)
+
+
+@pytest.mark.parametrize(("groups", "width"), [(5, 9), (1, 384), (2, 1000)])
+def test_moments_are_those_of_all_the_rows(groups, width):
+    rows = 100 + random("rows", (groups, 900, 4)) @ random("mix", (groups, 4, width))
+    moments = Moments()
+    for part in np.split(rows, 9, axis=1):
+        moments.add(torch.from_numpy(part))
+    moments.flush()
+    assert relative_error(moments.mean.numpy(), rows.mean(1)) < 1e-5
+    expected = np.stack([np.cov(group.T, bias=True) for group in rows])
+    assert relative_error(moments.covariance.numpy(), expected) < 1e-5
+
+
+def test_the_file_does_not_depend_on_the_number_of_cores():
+    def made_with(threads):
+        model = graph(
+            f"""(float[600,{WIDTH}] x) => (float[600,{WIDTH}] y) {{
+            a = MatMul(x, u)  b = MatMul(a, v)  y = MatMul(b, w) }}""",
+            **dict.fromkeys("uvw", (WIDTH, WIDTH)),
+        )
+        with torch_threads(threads):
+            result = lowered(model, make=lambda name: {"x": random(name, (600, WIDTH))})
+        return [constant(value).tobytes() for value in result.graph.initializers.values()]
+
+    assert made_with(1) == made_with(4)
 
 
 def test_the_noisiest_layer_returns_to_float_first():

@@ -1,0 +1,34 @@
+"""Using all cores for many small PyTorch operators.
+
+PyTorch's own threads wait for each other after every operator. As soon as another program wants
+a core, that waiting takes far longer than the operators do.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_WORKERS = 4  # more would only queue for the interpreter, each with its own scratch memory
+
+
+@contextmanager
+def torch_threads(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`map`, with each call on one core."""
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_WORKERS))
+    with torch_threads(1), pool:
+        return list(pool.map(function, items))
