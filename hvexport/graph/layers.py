@@ -176,18 +176,30 @@ class Layer:
             add.replace_input_with(0, product)
 
     def copy(
-        self, emit: Emitter, source: ir.Value, weight: Array, bias: Array, key: str | None = None
+        self,
+        emit: Emitter,
+        source: ir.Value,
+        weight: Array | ir.Value,
+        bias: Array,
+        key: str | None = None,
     ) -> ir.Value:
-        """The output of a layer like this one, on `source`, with other weights."""
+        """The output of a layer like this one, on `source`, with other weights: an array shaped
+        like `weight`, or a value from `dequantized`."""
         if self.is_conv:
             attrs = attributes(self.node)
             node = emit.node("Conv", [source, weight, *[bias][: int(bias.any())]], **attrs)
         else:
-            node = emit.node("MatMul", [source, weight.T])
-            if bias.any():
-                emit("Add", node.outputs[0], bias)
+            node = emit.node(
+                "MatMul", [source, weight if isinstance(weight, ir.Value) else weight.T]
+            )
         node.metadata_props[KEY] = key or self.key
-        return Layer(node).output
+        product = node.outputs[0]
+        return emit("Add", product, bias) if bias.any() and not self.is_conv else product
+
+    def dequantized(self, emit: Emitter, whole: Array, steps: Array) -> ir.Value:
+        """Weights as the node reads them, from int8 shaped like `weight` and a step an output."""
+        stored, axis = (whole, 0) if self.is_conv else (whole.T, 1)
+        return emit("DequantizeLinear", stored, steps, np.zeros(len(steps), np.int8), axis=axis)
 
     @property
     def _bias_add(self) -> ir.Node | None:

@@ -1,7 +1,9 @@
 """How much of each approximation's error reaches the model's outputs."""
 
+import pickle
+import tempfile
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +18,8 @@ from hvexport.runtime.progress import track
 Key = TypeVar("Key", bound=Hashable)
 Rough = dict[ir.Value, ir.Value]
 """For each value that an approximation changes, what it would be."""
+Places = dict[Key, list[str | None]]
+"""The names of the values that each approximation changes."""
 
 
 def site_errors(
@@ -29,12 +33,14 @@ def site_errors(
                 emit, equalised(emit, site, rounded)[0], rounded.range.levels
             )
             found[site.key] = {
-                layer.output: layer.copy(emit, source, own.weight, own.bias)
+                layer.output: layer.copy(
+                    emit, source, layer.dequantized(emit, own.whole, own.steps), own.bias
+                )
                 for layer, own in zip(site.layers, rounded.layers.values(), strict=True)
             }
         return found
 
-    return _output_errors(model, quantized, track(batches, "ranking layers"))
+    return _output_errors(model, quantized, batches, "ranking layers")
 
 
 def stand_in_errors(
@@ -47,20 +53,31 @@ def stand_in_errors(
             for stand_in in stand_ins.get(own.key, ())
         }
 
-    return _output_errors(model, imitated, track(batches, "ranking activations"))
+    return _output_errors(model, imitated, batches, "ranking activations")
 
 
 def _output_errors(
-    model: ir.Model, approximate: Callable[[ir.Model], dict[Key, Rough]], batches: Iterable[Feeds]
+    model: ir.Model,
+    approximate: Callable[[ir.Model], dict[Key, Rough]],
+    batches: Sequence[Feeds],
+    activity: str,
 ) -> dict[Key, float]:
     """For each approximation, the squared relative error of the worst output with it alone.
 
     One run gives the error of each where it arises. Then each is added to the float model, which
-    runs on from there.
+    runs on from there. The errors wait on disk, so that the two models are not open together.
     """
-    release_memory()
-    places, find = _local_errors(model.clone(), approximate)
-    release_memory()
+    with tempfile.TemporaryFile() as errors:
+        release_memory()
+        places = _write_local_errors(model.clone(), approximate, batches, errors)
+        release_memory()
+        errors.seek(0)
+        return _propagated(model, places, track(batches, activity), errors)
+
+
+def _propagated(
+    model: ir.Model, places: Places[Key], batches: Iterable[Feeds], errors: IO[bytes]
+) -> dict[Key, float]:
     probed = model.clone()
     inlets = _inlets(probed, {name for names in places.values() for name in names})
     outputs = [value for value in probed.graph.outputs if value.dtype == ir.DataType.FLOAT]
@@ -70,34 +87,39 @@ def _output_errors(
     squares = {key: np.zeros(len(outputs)) for key in places}
     norms = np.full(len(outputs), 1e-30)
     for feeds in batches:
-        errors = iter(find(feeds))
         state = run.state({**feeds, **silent})
         clean = [np.nan_to_num(array, posinf=0, neginf=0) for array in run.values(state)]
         norms += [np.square(array).sum() for array in clean]
         for key, names in places.items():
-            noisy = run.values(run.state({inlets[name]: next(errors) for name in names}, state))
+            noise = {inlets[name]: pickle.load(errors) for name in names}
+            noisy = run.values(run.state(noise, state))
             squares[key] += [
                 np.square(np.nan_to_num(got, posinf=0, neginf=0) - right).sum()
                 if got.shape == right.shape
                 else norm
                 for got, right, norm in zip(noisy, clean, norms, strict=True)
             ]
-        del errors  # before the next batch's are made
     return {key: float((square / norms).max(initial=0)) for key, square in squares.items()}
 
 
-def _local_errors(
-    copy: ir.Model, approximate: Callable[[ir.Model], dict[Key, Rough]]
-) -> tuple[dict[Key, list[str | None]], Evaluator]:
-    """The values that each approximation changes, and what gives those changes in that order."""
+def _write_local_errors(
+    copy: ir.Model,
+    approximate: Callable[[ir.Model], dict[Key, Rough]],
+    batches: Iterable[Feeds],
+    errors: IO[bytes],
+) -> Places[Key]:
+    """For each batch in turn, writes the change in each of the places, in their order."""
     found, differences = approximate(copy), []
     for exact, rough in (pair for own in found.values() for pair in own.items()):
         node = exact.producer()
         assert node is not None
         differences.append(Emitter(node)("Sub", rough, exact))
     copy.graph.sort()
-    places = {key: [value.name for value in own] for key, own in found.items()}
-    return places, Evaluator(copy, differences)
+    find = Evaluator(copy, differences)
+    for feeds in batches:
+        for difference in find(feeds):
+            pickle.dump(difference, errors, pickle.HIGHEST_PROTOCOL)
+    return {key: [value.name for value in own] for key, own in found.items()}
 
 
 def _inlets(model: ir.Model, names: set[str | None]) -> dict[str | None, str]:

@@ -4,6 +4,7 @@ ONNX Runtime runs most FP16 operators in FP32 and drops the casts between them, 
 an overflow. Here every FP16 tensor is really rounded, and Q/DQ is left unfused.
 """
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,24 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from hvexport.graph.drafts import Draft
 from hvexport.graph.edit import Emitter, attribute, constant, nodes, operands, redirect, replace
-from hvexport.graph.files import file_bytes
 from hvexport.quantize.half import FLOAT, HALF
+from hvexport.runtime.memory import release_memory
 from hvexport.runtime.sessions import Session, open_session
 
 _EXACT = {"Concat", "Gather", "MaxPool", "Pad", "Relu", "Reshape", "Slice", "Split", "Transpose"}
 
 
 def simulate(file: Path, threads: int | None = None) -> Session:
-    model = ir.from_proto(onnx.load(file))
+    with tempfile.TemporaryDirectory(prefix="hvexport-") as scratch:
+        draft = Draft(_in_fp32(ir.from_proto(onnx.load(file))), Path(scratch))
+        release_memory()
+        settings = {"graph_optimization_level": "ORT_DISABLE_ALL"}
+        return open_session("onnxruntime", draft.path, threads=threads, settings=settings)
+
+
+def _in_fp32(model: ir.Model) -> ir.Model:
     graph = model.graph
     for value in graph.initializers.values():
         if value.dtype == HALF:
@@ -38,8 +47,7 @@ def simulate(file: Path, threads: int | None = None) -> Session:
                     _round(node, value)
     graph.sort()
     RemoveUnusedNodesPass()(model)
-    settings = {"graph_optimization_level": "ORT_DISABLE_ALL"}
-    return open_session("onnxruntime", file_bytes(model), threads=threads, settings=settings)
+    return model
 
 
 def _fold_weights(node: ir.Node) -> None:

@@ -18,10 +18,8 @@ def insert_qdq(model: ir.Model, integers: Mapping[str, Integers], signed: bool) 
         whole, steps = found.weights(layer)
         levels = _signed(found.input) if signed else _unsigned(found.input)
         source = quantize_and_back(emit, layer.input, levels)
-        zeros = np.zeros(len(steps), np.int8)
-        stored, axis = (whole, 0) if layer.is_conv else (whole.T, 1)
         node.replace_input_with(0, source)
-        node.replace_input_with(1, emit("DequantizeLinear", stored, steps, zeros, axis=axis))
+        node.replace_input_with(1, layer.dequantized(emit, whole, steps))
 
 
 def _signed(span: Range) -> tuple[np.float32, np.int8 | np.uint8]:
