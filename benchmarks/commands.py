@@ -16,6 +16,8 @@ from cases import CASES, markdown
 from PIL import Image
 
 CLI = [str(Path(sys.executable).with_name("hvexport"))]
+RECIPES = Path(__file__).resolve().parents[1] / "models"
+WAYS = ("CLI", "API", "stock")
 STOCK_EXPORT = """import hvexport, onnx, onnxsim, sys, torch
 model = hvexport.create_model(sys.argv[1])
 torch.onnx.export(model, (torch.randn(1, 3, 224, 224),), "stock.onnx", external_data=False)
@@ -26,86 +28,79 @@ def python(code, *arguments):
     return [sys.executable, "-c", code, *arguments]
 
 
-def api(function, *arguments, **keywords):
-    return python(f"import hvexport; hvexport.{function}(*{arguments!r}, **{keywords!r})")
+def both(command, *arguments, function=None, **keywords):
+    """One call through the CLI and the API. Each keyword is a flag too."""
+    flags = [word for name, value in keywords.items() for word in (f"--{name}", value)]
+    call = f"import hvexport; hvexport.{function or command}(*{arguments!r}, **{keywords!r})"
+    return {"CLI": [*CLI, command, *arguments, *flags], "API": python(call)}
 
 
-def timed(commands, work, rounds=1):
-    """Rows of median seconds and peak memory, from interleaved runs."""
-    runs = {label: [] for label in commands}
+def timed(label, ways, work, rounds=1):
+    """A row of median seconds for each way and their peak memory, from interleaved runs."""
+    seconds, peaks = {way: [] for way in ways}, dict.fromkeys(ways, 0)
     for _ in range(rounds):
-        for label, command in commands.items():
+        for way, command in ways.items():
             start = time.perf_counter()
             with (work / "log").open("w") as log:
                 process = subprocess.Popen(command, cwd=work, stdout=log, stderr=log)
                 _, status, usage = os.wait4(process.pid, 0)
             if status:
                 sys.exit(f"{label} failed:\n{(work / 'log').read_text()}")
-            runs[label].append((time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9))
-    for label, found in runs.items():
-        seconds, gigabytes = zip(*found, strict=True)
-        row = [label, f"{statistics.median(seconds):.2f}", f"{max(gigabytes):.2f}"]
-        print(*row, file=sys.stderr)
-        yield row
+            seconds[way].append(time.perf_counter() - start)
+            peaks[way] = max(peaks[way], usage.ru_maxrss * 1024 / 1e9)
+    cells = {way: f"{statistics.median(seconds[way]):.3g} s, {peaks[way]:.2f} GB" for way in ways}
+    row = [label, *(cells.get(way, "") for way in WAYS)]
+    print(*row, sep=" | ", file=sys.stderr)
+    return row
 
 
 def quick(data, work):
-    return timed({f"`{word}`": [*CLI, word] for word in ("--help", "list", "doctor")}, work, 5)
+    for word in ("--help", "list"):
+        yield timed(f"`{word}`", {"CLI": [*CLI, word]}, work, 5)
+    yield timed("`doctor`", both("doctor"), work, 5)
 
 
 def export(data, work):
     for model, rounds in (("mixformer-b0", 1), ("mixformer-b1", 3), ("mixformer-b6", 1)):
-        commands = {
-            f"`onnx {model}`": [*CLI, "onnx", model],
-            f"`export_onnx`, {model}": api("export_onnx", model),
-            f"`torch.onnx.export` and onnxsim, {model}": python(STOCK_EXPORT, model),
-        }
-        yield from timed(commands, work, rounds)
+        ways = both("onnx", model, function="export_onnx") | {"stock": python(STOCK_EXPORT, model)}
+        yield timed(f"`onnx {model}`", ways, work, rounds)
 
 
 def photos(data, work):
     case = CASES["mixformer-b1"]
     few, val = case.folders(data).values()
-    (work / "many").mkdir()
+    many = work / "many"
+    many.mkdir()
     for number, file in enumerate(sorted(few.iterdir()) * 10):
-        Image.open(file).rotate(number // 100).save(work / "many" / f"{number}.jpg")
-    weights = case.model_options(data)["weights"]
-    build = [*CLI, "build", case.model, "--weights", weights, "--val", val, "--calibration"]
-    commands = {
-        f"`build mixformer-b1 --target {target}`, {count} photos": [
-            *build,
-            folder,
-            "--target",
-            target,
-        ]
-        for target, count, folder in (
-            ("onnxruntime", "100", few),
-            ("openvino", "100", few),
-            ("openvino", "1,000", work / "many"),
-        )
-    }
-    return timed(commands, work)
+        Image.open(file).rotate(number // 100).save(many / f"{number}.jpg")
+    folders = {"100": str(few), "1,000": str(many)}
+    given = {"weights": str(case.model_options(data)["weights"]), "val": str(val), "output": "b1"}
+    for target, count, way in (
+        ("onnxruntime", "100", "CLI"),
+        ("openvino", "100", "CLI"),
+        ("openvino", "1,000", "API"),
+    ):
+        ways = both("build", case.model, target=target, calibration=folders[count], **given)
+        label = f"`build mixformer-b1 --target {target}`, {count} photos"
+        yield timed(label, {way: ways[way]}, work)
+    for count, folder in folders.items():
+        yield timed(f"`verify`, {count} photos", both("verify", "b1", val=folder), work)
+        yield timed(f"`predict`, {count} photos", both("predict", "b1", folder), work)
 
 
 def bundles(data, work):
-    val = str(CASES["mixformer-b1"].folders(data)["calibration"])
-    photo = str(next(Path(val).iterdir()))
+    val = CASES["mixformer-b1"].folders(data)["calibration"]
     for model in ("mixformer-b0", "mixformer-b6"):
         steps = {
-            "build": (["-o", model], {"output": model}),
-            "verify": (["--val", val], {"val": val}),
-            "bench": ([], {}),
-            "predict": ([photo], {"images": photo}),
-            "report": ([], {}),
+            "build": both("build", model, output=model),
+            "verify": both("verify", model, val=str(val)),
+            "bench": both("bench", model),
+            "predict": both("predict", model, str(min(val.iterdir()))),
+            "report": both("report", model, function="write_report"),
+            "load": {"API": both("load", model)["API"]},
+            "check": both("check", str(RECIPES / f"{model}.toml")),
         }
-        for name, (flags, keywords) in steps.items():
-            function = "write_report" if name == "report" else name
-            commands = {
-                f"`{name}`, {model}": [*CLI, name, model, *flags],
-                f"`hvexport.{function}`, {model}": api(function, model, **keywords),
-            }
-            yield from timed(commands, work)
-        yield from timed({f"`hvexport.load`, {model}": api("load", model)}, work)
+        yield from (timed(f"`{name}`, {model}", ways, work) for name, ways in steps.items())
 
 
 def main():
@@ -116,7 +111,7 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         rows = [row for name in args.parts for row in parts[name](args.data.resolve(), Path(work))]
-    print(markdown(["command", "seconds", "peak GB"], rows))
+    print(markdown(["command", *WAYS], rows))
 
 
 if __name__ == "__main__":
