@@ -258,6 +258,14 @@ def test_expected_changes_follows_the_real_rate():
     assert expected_changes(scores, scores) == 0
 
 
+@pytest.mark.parametrize(("ties", "within_budget"), [(3, True), (15, False)])
+def test_a_few_near_ties_are_chance_and_many_are_not(ties, within_budget):
+    leads = np.concatenate([np.full(ties, 1e-3), np.linspace(0.3, 6, 50 - ties)])
+    scores = np.stack([leads, np.zeros(50)], axis=1)
+    noisy = scores + np.random.default_rng(0).normal(0, 0.05, scores.shape)
+    assert (expected_changes(noisy, scores) < 0.02) == within_budget
+
+
 def test_a_dynamic_size_has_integer_kernels_too(build):
     layers = (torch.nn.Conv2d(3, 16, 3), torch.nn.Conv2d(16, 32, 1), torch.nn.Conv2d(32, 8, 3))
     model = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1], torch.nn.ReLU(), layers[2])
