@@ -60,6 +60,8 @@ def errors(case, data):
                 k: min(s.unsigned, key=lambda e: e.noise) for k, s in calibration.summaries.items()
             }
             runs[label] = session(calibration, best)
+        # Layers are ranked as they are rounded, so placement needs a calibration of its own.
+        calibration = calibrate(model, batches, batches[:16], techniques)
         placement = next(placements(calibration, TARGET.rules, Budget().int8_error))
         runs[MIXED] = session(calibration, placement.encodings)
         found = compare(source.run, runs, val, 1, None, classes=False)
