@@ -83,7 +83,16 @@ def measure(name, data, work, seconds):
                     zip(source.outputs, stock[key][1].infer(list(feeds.values())), strict=True)
                 )
 
-            found = compare(reference, {"stock": run}, val, manifest.batch, None, source.trained)
+            found = compare(
+                reference,
+                {"stock": run},
+                val,
+                manifest.batch,
+                exact={},
+                scores=source.scores,
+                classes=source.trained,
+                labels=None,
+            )
             return found["stock"].verdict("int8", manifest.budget).passed
 
         exact_run, known = bundle.open(next(c for c in manifest.kept if c.name == "fp32")).run, {}

@@ -60,7 +60,7 @@ def measure(name: str, batch: str, tensorrt: bool) -> dict[str, Any]:
             expected = source.run(feeds)
         for target, column in (("onnxruntime", "ONNX Runtime"), ("openvino", "OpenVINO")):
             got = open_session(target, result.path).run(feeds)
-            verdict = judge(got, expected, "fp32", Budget(), classes=False)
+            verdict = judge(got, expected, "fp32", Budget(), source.scores)
             row[column] = f"{verdict.error:.1e}"
             if not verdict.passed:
                 row["result"] = SILENT

@@ -53,7 +53,11 @@ def errors(case, data):
             techniques = replace(techniques, **change)
             if calibration is None or change.keys() & {"ranges", "equalise"}:
                 calibration = calibrate(
-                    model, batches, batches[:16] if change else batches[:1], techniques
+                    model,
+                    batches,
+                    batches[:16] if change else batches[:1],
+                    techniques,
+                    source.scores,
                 )
             calibration = replace(calibration, techniques=techniques, _rounded={})
             best = {
@@ -61,10 +65,12 @@ def errors(case, data):
             }
             runs[label] = session(calibration, best)
         # Layers are ranked as they are rounded, so placement needs a calibration of its own.
-        calibration = calibrate(model, batches, batches[:16], techniques)
+        calibration = calibrate(model, batches, batches[:16], techniques, source.scores)
         placement = next(placements(calibration, TARGET.rules, Budget().int8_error))
         runs[MIXED] = session(calibration, placement.encodings)
-        found = compare(source.run, runs, val, 1, None, classes=False)
+        found = compare(
+            source.run, runs, val, 1, exact={}, scores=source.scores, classes=False, labels=None
+        )
     return [comparison.verdict("int8", Budget()).error for comparison in found.values()]
 
 

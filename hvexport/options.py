@@ -49,6 +49,8 @@ class ModelOptions:
     crop_mode: str | None = None
     interpolation: str | None = None
     labels: tuple[str, ...] | None = None
+    example_args: tuple[Any, ...] | None = None
+    example_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, parse in _PARSERS.items():
@@ -64,6 +66,9 @@ class ModelOptions:
             raise InputError("--weights-key picks an entry of a checkpoint: give --weights too")
         if self.size and self.inputs:
             raise InputError("give --size or --input, not both: --input holds the size")
+        has_examples = self.example_args is not None or self.example_kwargs is not None
+        if has_examples and (self.size or self.inputs):
+            raise InputError("the example arguments hold the shapes: leave out size and inputs")
         if self.opset not in OPSETS:
             raise InputError(f"--opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset}")
 
@@ -158,4 +163,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "std": _floats,
     "crop": float,
     "labels": _labels,
+    "example_args": lambda value: tuple(value) if isinstance(value, tuple | list) else (value,),
+    "example_kwargs": dict,
 }

@@ -53,3 +53,24 @@ def brief_races():
         for module in (racing, tuning):
             patch.setattr(module, "race", brief)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quiet_machine():
+    """Tests share their cores, and no result may depend on that. Some put the real probe back."""
+    from hvexport.runtime import contention
+
+    probe = contention._share_of_cores
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(contention, "_share_of_cores", lambda threads: 1.0)
+        yield probe
+
+
+@pytest.fixture
+def busy_machine(monkeypatch):
+    from hvexport.runtime import contention
+
+    monkeypatch.setattr(contention, "_share_of_cores", lambda threads: 0.25)
+    contention._was_busy.cache_clear()
+    yield
+    contention._was_busy.cache_clear()

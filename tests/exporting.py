@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hvexport import export_onnx
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.sessions import open_session
 
 CPU = ("onnxruntime", "openvino")

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from hvexport.graph.files import file_bytes
 from hvexport.graph.layers import name_layers
 from hvexport.graph.shapes import infer_shapes
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.sessions import open_session
 
 
@@ -69,3 +69,7 @@ def rewritten(model, *rewrites):
 
 def assert_left_alone(model, rewrite):
     assert rewrite(model.clone()) == 0
+
+
+def outputs_of(model):
+    return [value.name for value in model.graph.outputs]

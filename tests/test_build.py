@@ -17,7 +17,8 @@ from hvexport.jobs import racing
 from hvexport.jobs.check_latency import speedups
 from hvexport.jobs.tuning import expected_changes
 from hvexport.runtime.bundle import Bundle
-from hvexport.runtime.metrics import Budget, relative_error
+from hvexport.runtime.metrics import Budget
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.sessions import open_session
 from hvexport.runtime.timing import summarize
 from hvexport.targets import TARGETS

@@ -13,7 +13,7 @@ from hvexport.jobs import candidates
 from hvexport.quantize.half import LIMITS, magnitudes, to_half
 from hvexport.quantize.simulation import simulate
 from hvexport.runtime.cuda import gpu_problem
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.tensorrt_build import TensorRtUnavailable
 from hvexport.targets.tensorrt import check_quantizers
 

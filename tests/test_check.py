@@ -246,3 +246,49 @@ def test_junit_never_replaces_another_file(recipe):
     with pytest.raises(InputError, match="not a JUnit report"):
         hvexport.check(recipe, junit=recipe)
     assert recipe.read_text() == RECIPE
+
+
+def test_reordered_class_names_fail_and_new_weights_are_named(recipe):
+    names = [f"class{index}" for index in range(40)]
+    edit_baseline(recipe, lambda data: data.update(labels=names, weights_hash="0" * 64))
+    recipe.write_text(RECIPE + f"labels = {names[::-1]}\n[check]\nsize_growth = 0.1")
+    result = check_recipe(recipe)
+    assert [item.text for item in result.failures] == [
+        "the class names were reordered: class 0 was 'class0', and is now 'class39'"
+    ]
+    assert "note, weights: the weights' hash changed: 000000000000 -> " in str(result)
+
+
+DETECTOR = """
+import torch
+
+class Net(torch.nn.Conv2d):
+    def __init__(self, gain=1.0, flip=False):
+        super().__init__(3, 6, 4, 4)
+        self.gain, self.flip = gain, flip
+
+    def forward(self, x):
+        y = super().forward(x).flatten(2).transpose(1, 2)
+        rows = torch.cat([5000 + 600 * y[..., :4], self.gain * (y[..., 4:] - 3).sigmoid()], 2)
+        return rows, 1_000_000 + (-y if self.flip else y).argmax(2)
+"""
+
+
+def test_small_channels_and_integers_are_watched(tmp_path, monkeypatch, brief_races):
+    (tmp_path / "net.py").write_text(DETECTOR)
+    recipe, text = (
+        tmp_path / "net.toml",
+        RECIPE.replace("int8", "fp32") + "[check]\nlatency_loss = 1\n",
+    )
+    recipe.write_text(text)
+    check_recipe(recipe, update=True)
+    assert not failures(recipe)
+    assert "output_0 moved" in failures(recipe, "[args]\ngain = 0.5")["outputs"]
+    recipe.write_text(text)
+    assert "output_1 moved" in failures(recipe, "[args]\nflip = true")["outputs"]
+
+
+def test_a_busy_machine_gates_no_latency(recipe, monkeypatch, busy_machine):
+    fake_race(monkeypatch, 5.0, 5.0, 5.0)
+    result = check_recipe(recipe)
+    assert result.passed and not result.speedups and "latency was neither checked" in str(result)

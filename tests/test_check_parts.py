@@ -13,7 +13,7 @@ from hvexport.jobs.sketch import Sketch
 from hvexport.report.checks import CheckReport, Difference, RecipeResult
 from hvexport.report.junit import write_junit
 from hvexport.runtime.manifest import Candidate
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.timing import summarize
 
 
@@ -30,7 +30,9 @@ def test_a_burst_of_noise_is_no_loss_of_speed():
     def measured(rounds):
         plain = Candidate("plain", "openvino", "fp32", latency=summarize([[10.0] * 5] * 6))
         own = Candidate("fp32", "openvino", "fp32", latency=summarize([[ms] * 5 for ms in rounds]))
-        return speedups(SimpleNamespace(candidates=[plain, own], kept=[own]))["openvino/fp32"]
+        return speedups(SimpleNamespace(candidates=[plain, own], kept=[own], busy=False))[
+            "openvino/fp32"
+        ]
 
     assert not measured([5, 20, 20, 20, 20, 5]).is_below(1.6)
     assert measured([7, 20, 7, 7, 7, 7]).is_below(1.6)

@@ -6,7 +6,7 @@ from graphs import graph, inputs, run
 
 from hvexport.graph.drafts import Draft
 from hvexport.graph.files import file_bytes
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.sessions import open_session
 
 LINEAR = "(float[2,64] x) => (float[2,64] y) { y = MatMul(x, w) }"

@@ -9,7 +9,7 @@ from random_graphs import random_graph
 
 from hvexport.graph import evaluate
 from hvexport.graph.evaluate import Evaluator
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.sessions import Session
 
 

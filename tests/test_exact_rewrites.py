@@ -10,7 +10,7 @@ from onnx_ir.passes import common
 from hvexport.graph.files import file_bytes
 from hvexport.graph.shapes import infer_shapes
 from hvexport.rewrites.exact import EXACT
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.sessions import open_session
 
 

@@ -18,7 +18,7 @@ from hvexport.capture.trace import capture
 from hvexport.cli import app
 from hvexport.jobs.portable import make_portable
 from hvexport.options import ModelOptions
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.sessions import open_session
 from hvexport.runtime.tensorrt_build import build_engine
 

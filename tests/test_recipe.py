@@ -66,7 +66,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
 
 def test_every_option_has_a_key():
     options = {item.name for kind in (ModelOptions, BuildOptions) for item in fields(kind)}
-    assert options - KEYS.keys() == {"precision", "tuning"}
+    assert options - KEYS.keys() == {"precision", "tuning", "example_args", "example_kwargs"}
 
 
 @pytest.mark.parametrize(
@@ -136,3 +136,8 @@ def test_any_values_are_read_or_refused_clearly(tmp_path, values):
 def test_every_reference_model_has_a_recipe():
     recipes = (Path(__file__).parents[1] / "models").glob("*.toml")
     assert {read_recipe(path).model for path in recipes} >= CATALOG.keys()
+
+
+def test_labels_may_be_the_names_themselves(tmp_path):
+    (tmp_path / "net.toml").write_text('model = "mixformer-b0"\nlabels = "cat,dog"')
+    assert ModelOptions(**read_recipe(tmp_path / "net.toml").options).labels == ("cat", "dog")

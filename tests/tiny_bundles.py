@@ -74,6 +74,7 @@ def manifest_for(candidates, batch=1, frames=False, name="colours", trained=True
         this_machine(),
         preprocessing=PREPROCESSING,
         labels=list(COLOURS),
+        scores=["logits"],
         reference=ReferenceRow(size_bytes=36, latency=summarize([[4.0]] * 6), top1=1.0),
         rewrites=RewriteReport([RewriteRecord("fold", "folded a scale", 2)], 9, 4, 3, 0),
         candidates=candidates,

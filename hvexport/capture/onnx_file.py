@@ -1,6 +1,7 @@
 """An existing ONNX file, brought to the state in which a trace leaves a graph."""
 
 from ast import literal_eval
+from collections.abc import Mapping
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -17,25 +18,38 @@ from hvexport.runtime.errors import InputError
 def read_onnx(source: Source, axes: Axes) -> tuple[ir.Model, bool]:
     """The graph, and whether it had a Squeeze that could take the batch axis."""
     assert source.onnx_path is not None
-    model, opset = ir.load(source.onnx_path, format="protobuf"), source.options.opset
+    model = ir.load(source.onnx_path, format="protobuf")
     ir.external_data.load_to_model(model)
+    common.TopologicalSortPass()(model)
+    return model, prepare_graph(model, source, axes, {})
+
+
+def prepare_graph(
+    model: ir.Model, source: Source, axes: Axes, metadata: Mapping[ir.Node, Mapping[str, str]]
+) -> bool:
+    """Edits another exporter's graph in place. Of all its metadata, nodes keep only `metadata`."""
+    opset = source.options.opset
     common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, 10)
+    kept = {node.name: entries for node, entries in metadata.items()}
     version_converter.convert_version(model, opset, fallback=True)
     if (found := model.opset_imports.get("")) != opset:
         raise InputError(
-            f"{source.onnx_path.name} has opset {found}, and cannot be converted to {opset}: "
+            f"{source.name} has opset {found}, and cannot be converted to {opset}: "
             "export it again, or give an --opset nearer its own"
         )
+    entries = [kept.get(node.name, {}) for node in model.graph]
     _name_nodes(model.graph)
     common.ClearMetadataAndDocStringPass()(model)
+    for node, own in zip(model.graph, entries, strict=True):
+        node.metadata_props.update(own)
     common.NameFixPass()(model)
     _declare_inputs(model.graph, source, axes)
     fold_small_constants(model)
     squeezes = source.options.batch == "dynamic" and _give_squeezes_axes(model)
     common.ShapeInferencePass(strict_mode=False)(model)
     fold_small_constants(model, infer=True)
-    return model, squeezes
+    return squeezes
 
 
 def _name_nodes(graph: ir.Graph) -> None:
@@ -55,9 +69,12 @@ def _declare_inputs(graph: ir.Graph, source: Source, axes: Axes) -> None:
         free = axes.get(name, {})
         value.shape = ir.Shape([free.get(i, size) for i, size in enumerate(specs[name].shape)])
     # The file's own symbols may mean anything, and its shapes may be those of one sample.
-    for node in graph:
+    for node in graph.all_nodes():
         for value in node.outputs:
             value.shape = None
+    for value in (value for body in graph.subgraphs() for value in body.inputs):
+        if value.shape is not None:  # what a Loop carries may grow
+            value.shape = ir.Shape([None] * len(value.shape))
 
 
 def _give_squeezes_axes(model: ir.Model) -> bool:

@@ -28,6 +28,9 @@ def open_model(model: str | Path | nn.Module, options: ModelOptions) -> Iterator
                 pair = stack.enter_context(open_source(model, replace(options, batch=2)))
             except InputError:
                 raise error from error.__cause__
-            inputs = tuple(replace(spec, shape=(1, *spec.shape[1:])) for spec in pair.inputs)
-            source = replace(pair, inputs=inputs, options=options)
+            inputs = tuple(
+                replace(s, shape=(1, *s.shape[1:])) if s.batched else s for s in pair.inputs
+            )
+            sampler = replace(pair.sampler, inputs=inputs)
+            source = replace(pair, inputs=inputs, options=options, sampler=sampler)
         yield source

@@ -39,19 +39,32 @@ def model_file(filename: str) -> str | None:
     return None if any(map(path.is_relative_to, _MACHINERY)) else path.name
 
 
+@cache
+def is_library(filename: str) -> bool:
+    """Whether the file was installed, as torchvision's are, and so is not the user's to edit."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
+
+
 def place_in(frames: Iterable[tuple[FrameType, int]], paths: dict[int, str]) -> Place | None:
-    """The innermost module of the model, and line of its own code, in a stack given inside out."""
-    module, line, candidate = None, None, None
+    """The innermost module of the model, and line of its code, in a stack given inside out.
+
+    A line of the user's own comes before one of a library that it called.
+    """
+    module, line = None, None
+    own: str | None = None
+    library: str | None = None
     for frame, number in frames:
         code = frame.f_code
-        if candidate is None and (file := model_file(code.co_filename)):
-            candidate = f"{file}:{number}"
+        if own is None and (file := model_file(code.co_filename)):
+            if is_library(code.co_filename):
+                library = library or f"{file}:{number}"
+            else:
+                own = f"{file}:{number}"
         if code.co_name == "_call_impl":
             # A line counts once a module is seen to have called it, which rules out our callers.
-            line = candidate
-            if module is None:
-                module = paths.get(id(frame.f_locals.get("self")))
-            if module is not None and (line is not None or module == ""):
+            line, path = own or library, paths.get(id(frame.f_locals.get("self")))
+            module = path if module is None else module
+            if module is not None and (own is not None or path == ""):
                 break
     return None if module is None else Place(module, line)
 

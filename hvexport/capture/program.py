@@ -8,7 +8,9 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import CodeType
 from typing import Any
 
 import sympy
@@ -16,19 +18,24 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import config as fx_config
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 from torch.overrides import TorchFunctionMode
+from torch.utils._sympy.printers import PythonPrinter
 
+from hvexport.capture.module_state import attributes_restored
 from hvexport.capture.places import Place, describe_frame, module_paths, place_in
 from hvexport.capture.source import Source
-from hvexport.capture.source_io import flatten_outputs
 from hvexport.capture.symbolic import respell
+from hvexport.capture.value_reads import READS, Line, reading_frame
 from hvexport.graph.edit import Array
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.progress import log
 
 PLACE = "hvexport.place"  # the key of a traced node's Place in its custom metadata
 WRAPPED = "model"  # what the wrapper puts before each parameter's name
+_PROGRESS_SECONDS = 3
 _MOST_MINUTES = 10  # for a dynamic size, whose algebra can grow without bound
 
 Axes = Mapping[str, Mapping[int, str]]  # input -> dynamic axis -> batch, height or width
@@ -48,11 +55,16 @@ class Condition:
         return {self.symbols[symbol] for symbol in self.claim.free_symbols}
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
-        values = {symbol: sympy.Integer(sizes[name]) for symbol, name in self.symbols.items()}
+        values = {str(symbol): sizes[name] for symbol, name in self.symbols.items()}
         try:
-            return bool(self.claim.xreplace(values))
-        except ZeroDivisionError:
+            return bool(eval(self._code, dict(SYMPY_INTERP), values))
+        except (ZeroDivisionError, ValueError):
             return False
+
+    @cached_property
+    def _code(self) -> CodeType:
+        """Hundreds of conditions are tried at thousands of sizes, which SymPy is too slow for."""
+        return compile(PythonPrinter().doprint(self.claim), "<condition>", "eval")
 
 
 @dataclass(frozen=True)
@@ -61,13 +73,15 @@ class Program:
     symbols: dict[sympy.Symbol, str]
     conditions: list[Condition]
     frozen: dict[str, str]  # a size that did not stay free -> where it was fixed
+    notes: list[str] = field(default_factory=list)
 
 
 class _Watcher(TorchFunctionMode):
     """Cheaper and finer than PyTorch's stack traces, which keep only frames named `forward`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, checks: Mapping[Line, Any]) -> None:
         super().__init__()
+        self.checks, self.shown = checks, time.monotonic()
         self.paths = module_paths(model)
         self.guards: list[Any] = []
         self.deadline = time.process_time() + 60 * _MOST_MINUTES
@@ -80,7 +94,12 @@ class _Watcher(TorchFunctionMode):
         # Dynamo traces the branches of torch.cond, and cannot trace a walk up the stack.
         if torch.compiler.is_dynamo_compiling() or getattr(func, "__name__", "") in ("size", "dim"):
             return func(*args, **kwargs or {})
+        if self.checks and getattr(func, "__name__", "") in READS:
+            frame = reading_frame()
+            if (line := (frame.f_code, frame.f_lasti)) in self.checks:
+                return self.checks[line]
         place = place_in(traceback.walk_stack(sys._getframe()), self.paths) or Place("", None)
+        self._show_progress(place)
         if len(self.sizes) > 1 and time.process_time() > self.deadline:
             raise InputError(
                 f"the size cannot be dynamic: tracing had reached only {place} after "
@@ -94,11 +113,20 @@ class _Watcher(TorchFunctionMode):
         self.guard_places.update(dict.fromkeys(range(known, len(self.guards)), place))
         return result
 
+    def _show_progress(self, place: Place) -> None:
+        if time.monotonic() - self.shown > _PROGRESS_SECONDS:
+            self.shown, disabled = time.monotonic(), logging.root.manager.disable
+            logging.disable(logging.NOTSET)  # `quiet` has switched all logging off
+            log.info("tracing %s", place)
+            logging.disable(disabled)
 
-def export(source: Source, feeds: Mapping[str, Array], axes: Axes) -> Program:
-    module = source.module
-    assert module is not None
-    watcher = _Watcher(module)
+
+def export(
+    source: Source, feeds: Mapping[str, Array], axes: Axes, checks: Mapping[Line, Any]
+) -> Program:
+    """`checks` gives the value that each of the model's checks on a tensor's values read."""
+    module, forward = source.traceable()
+    watcher = _Watcher(module, checks)
     symbols: dict[sympy.Symbol, str] = {}
 
     class Wrapper(nn.Module):
@@ -110,8 +138,8 @@ def export(source: Source, feeds: Mapping[str, Array], axes: Axes) -> Program:
                         symbols[size.node.expr] = meaning
                         watcher.sizes.setdefault(meaning, size)
                         watcher.guards = size.node.shape_env.guards
-            with preserve_node_meta(), watcher:
-                results = flatten_outputs(self.get_submodule(WRAPPED)(*tensors.values()))
+            with attributes_restored(module), preserve_node_meta(), watcher:
+                results = forward(list(tensors.values()))
             # We check these by running the graph. PyTorch would try to solve them, and may fail.
             pending, watcher.guards = watcher.guards, list(watcher.guards)
             pending.clear()

@@ -13,15 +13,25 @@ import numpy as np
 import torch
 from torch import nn
 
-from hvexport.capture.source_io import describe_error, flatten_outputs, module_inputs, sample_inputs
+from hvexport.capture.arguments import arguments_for, batch_size
+from hvexport.capture.autocast import autocast_ignored
+from hvexport.capture.sampling import Sampler
+from hvexport.capture.source_io import describe_error, flatten_outputs
 from hvexport.capture.source_modules import Loaded, load_module
 from hvexport.capture.source_onnx import load_onnx
+from hvexport.capture.threads import torch_threads
 from hvexport.options import ModelOptions
+from hvexport.runtime.contention import untimed_threads
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.images import Preprocessing
+from hvexport.runtime.scores import looks_like_scores, score_candidates
 from hvexport.runtime.sessions import SessionError
 from hvexport.runtime.tensors import Feeds, InputSpec
+from hvexport.runtime.ties import Run
 from hvexport.zoo.loading import check_finite
+
+Forward = Callable[[Sequence[torch.Tensor]], dict[str, torch.Tensor]]
+_SAMPLES_TO_TELL_SCORES = 8
 
 
 class ForwardError(InputError):
@@ -32,9 +42,9 @@ class ForwardError(InputError):
 class Source:
     """Exactly one of `module` and `onnx_path` is set.
 
-    `module` takes `inputs` in order, and `flatten_outputs` turns its result into `outputs`.
-    `preprocessing` is None where no input is an RGB or grey image. `classes` is None unless the
-    first output is (batch, scores).
+    `forward` calls the module on one tensor for each of `inputs`, and names its results as in
+    `outputs`. `preprocessing` is None where no input is an RGB or grey image. `scores` names the
+    outputs that hold class scores, and `classes` counts those of the first.
     """
 
     name: str
@@ -44,12 +54,15 @@ class Source:
     outputs: tuple[str, ...]
     options: ModelOptions
     preprocessing: Preprocessing | None
+    scores: tuple[str, ...]
     classes: int | None
     labels: tuple[str, ...] | None
     trained: bool
     notes: tuple[str, ...]
     run: Callable[[Feeds], Feeds]
     hash_weights: Callable[[], str]
+    sampler: Sampler
+    forward: Forward | None = None
 
     @cached_property
     def weights_hash(self) -> str:
@@ -59,7 +72,16 @@ class Source:
     def sample(
         self, seed: int, batch: int | None = None, size: tuple[int, int] | None = None
     ) -> Feeds:
-        return sample_inputs(self.inputs, seed, batch, size)
+        return self.sampler.noise(seed, batch, size)
+
+    def traceable(self) -> tuple[nn.Module, Forward]:
+        assert self.module is not None and self.forward is not None
+        return self.module, self.forward
+
+    @property
+    def batch(self) -> int:
+        """The size of the batch axis, or 1 where that is dynamic or there is none."""
+        return self.options.batch if isinstance(self.options.batch, int) else 1
 
 
 @contextmanager
@@ -73,33 +95,42 @@ def open_source(model: str | Path | nn.Module, options: ModelOptions) -> Iterato
 
 
 def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
-    module = loaded.module
-    inputs = module_inputs(module, options, loaded.preprocessing.size)
+    module, notes = loaded.module, [loaded.note]
+    arguments = arguments_for(module, options, loaded.preprocessing.size)
+    inputs, sampler = arguments.inputs, Sampler(arguments.inputs, arguments.examples)
+    preprocessing = _preprocessing(loaded.preprocessing, inputs, options)
+
+    def forward(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        args, kwargs = arguments.arrange(tensors)
+        with autocast_ignored(notes):
+            return flatten_outputs(module(*args, **kwargs))
 
     def run(feeds: Feeds) -> Feeds:
         with torch.no_grad():
             # Copies, since a model may work on its input in place.
-            result = module(*(torch.tensor(feeds[spec.name]) for spec in inputs))
-        return {name: value.numpy().copy() for name, value in flatten_outputs(result).items()}
+            result = forward([torch.tensor(feeds[spec.name]) for spec in inputs])
+        return {name: value.numpy().copy() for name, value in result.items()}
 
-    try:
-        example = sample_inputs(inputs, 0)
-        if loaded.prepare:
-            loaded.prepare(lambda: run(example))
-        outputs = run(example)
-    except InputError:
-        raise
-    except Exception as error:  # The user's code may raise anything.
-        shapes = ", ".join("x".join(map(str, spec.shape)) for spec in inputs)
-        works = None if options.inputs else _working_size(run, inputs)
-        raise ForwardError(
-            f"{loaded.name} fails in PyTorch on an input of {shapes}: {describe_error(error)}. "
-            + (f"It runs with --size {works}" if works else loaded.size_hint)
-        ) from error
-    check_finite(module)
+    with torch_threads(untimed_threads()):
+        try:
+            if loaded.prepare:
+                loaded.prepare(lambda: run(sampler.noise(0)))
+            sampler, outputs = _first_run(run, sampler, preprocessing)
+        except InputError:
+            raise
+        except Exception as error:  # The user's code may raise anything.
+            shapes = ", ".join("x".join(map(str, spec.shape)) for spec in inputs)
+            works = None if options.inputs or arguments.examples else _working_size(run, sampler)
+            raise ForwardError(
+                f"{loaded.name} fails in PyTorch on an input of {shapes}: {describe_error(error)}. "
+                + (f"It runs with --size {works}" if works else loaded.size_hint)
+            ) from error
+        check_finite(module)
+        labels = options.labels or loaded.labels
+        scores = _scores(outputs, run, sampler, labels, loaded.is_classifier, notes)
     if clash := outputs.keys() & {spec.name for spec in inputs}:
         raise InputError(f"{clash.pop()} names both an input and an output: rename it with --input")
-    classes = _classes(outputs, inputs)
+    classes = outputs[scores[0]].shape[-1] if scores else None
     return Source(
         name=loaded.name,
         module=module,
@@ -107,36 +138,55 @@ def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
         inputs=inputs,
         outputs=tuple(outputs),
         options=_settled(options, inputs),
-        preprocessing=_preprocessing(loaded.preprocessing, inputs, options),
+        preprocessing=preprocessing,
+        scores=scores,
         classes=classes,
         labels=_labels(loaded.labels, classes, options),
         trained=loaded.trained,
-        notes=(loaded.note,),
+        notes=tuple(dict.fromkeys(notes)),
         run=run,
         hash_weights=lambda: _hash_module(module),
+        sampler=sampler,
+        forward=forward,
     )
 
 
-def _working_size(run: Callable[[Feeds], Feeds], inputs: Sequence[InputSpec]) -> str | None:
+def _first_run(
+    run: Run, sampler: Sampler, preprocessing: Preprocessing | None
+) -> tuple[Sampler, Feeds]:
+    """A model that checks its input's range gets only values that the preprocessing can give."""
+    try:
+        return sampler, run(sampler.noise(0))
+    except (AssertionError, ValueError):
+        if preprocessing is None or sampler.inputs[0].dtype == "uint8":
+            raise
+    bounded = replace(sampler, bounds=preprocessing.bounds)
+    return bounded, run(bounded.noise(0))
+
+
+def _working_size(run: Run, sampler: Sampler) -> str | None:
     """The first that the model accepts of some sizes near the one that failed, and usual ones."""
-    height, width = inputs[0].shape[2:]
+    height, width = sampler.inputs[0].shape[2:]
     nearby = [(-(-height // step) * step, -(-width // step) * step) for step in (32, 64, 224)]
     usual = [(side, side) for side in (224, 256, 384, 128, 64, 32, 28)]
     for size in dict.fromkeys(nearby + usual):
         if size != (height, width) and max(size) <= 1024:
             with suppress(Exception):
-                run(sample_inputs(inputs, 0, size=size))
+                run(sampler.noise(0, size=size))
                 return f"{size[0]}x{size[1]}"
     return None
 
 
 def _onnx_source(path: Path, options: ModelOptions) -> Source:
     file = load_onnx(path, options)
+    sampler = Sampler(file.inputs)
+    notes = [f"the weights in {path.name}; the reference is that file on ONNX Runtime"]
     try:
-        outputs = file.run(sample_inputs(file.inputs, 0))
+        outputs = file.run(sampler.noise(0))
+        scores = _scores(outputs, file.run, sampler, options.labels or file.labels, False, notes)
     except SessionError as error:
         raise InputError(f"{path}: {error}. Give its size with --size or --input") from error
-    classes = _classes(outputs, file.inputs)
+    classes = outputs[scores[0]].shape[-1] if scores else None
     return Source(
         name=path.stem,
         module=None,
@@ -145,31 +195,52 @@ def _onnx_source(path: Path, options: ModelOptions) -> Source:
         outputs=tuple(outputs),
         options=_settled(options, file.inputs),
         preprocessing=_preprocessing(file.preprocessing, file.inputs, options),
+        scores=scores,
         classes=classes,
         labels=_labels(file.labels, classes, options),
         trained=file.trained,
-        notes=(f"the weights in {path.name}; the reference is that file on ONNX Runtime",),
+        notes=tuple(notes),
         run=file.run,
         hash_weights=lambda: file.weights_hash,
+        sampler=sampler,
     )
 
 
 def _settled(options: ModelOptions, inputs: Sequence[InputSpec]) -> ModelOptions:
     """`--input` or an ONNX file may have set the batch."""
-    return options if options.batch == "dynamic" else replace(options, batch=inputs[0].shape[0])
+    return options if options.batch == "dynamic" else replace(options, batch=batch_size(inputs))
 
 
-def _classes(outputs: Feeds, inputs: Sequence[InputSpec]) -> int | None:
+def _scores(
+    outputs: Feeds,
+    run: Run,
+    sampler: Sampler,
+    labels: Sequence[str] | None,
+    is_classifier: bool,
+    notes: list[str],
+) -> tuple[str, ...]:
     """Also where the outputs are found to be numbers, since nothing can be verified otherwise."""
+    batch, columns = batch_size(sampler.inputs), {}
     for name, value in outputs.items():
         if np.isnan(value).any():
             raise InputError(f"the model's own {name} holds NaN: check its weights and input size")
-    first = next(iter(outputs.values()))
-    batch = inputs[0].shape[0]
-    squeezed = first.ndim == 1 and batch == 1
-    if first.dtype.kind != "f" or not (squeezed or (first.ndim == 2 and len(first) == batch)):
-        return None
-    return int(first.shape[-1]) if first.shape[-1] > 1 else None
+        squeezed = value.ndim == 1 and batch == 1 and len(outputs) == 1
+        if value.dtype.kind == "f" and (squeezed or (value.ndim == 2 and len(value) == batch)):
+            columns[name] = value.shape[-1]
+    names = score_candidates(columns, len(labels or ()))
+    named = [name for name in names if name == "logits" or columns[name] == len(labels or ())]
+    if is_classifier or named == names:
+        return tuple(names)
+    runs = [outputs, *(run(sampler.noise(n)) for n in range(1, _SAMPLES_TO_TELL_SCORES // batch))]
+    fixed = [name for name in names if len({own[name].shape for own in runs}) == 1]
+    found = [
+        name
+        for name in fixed
+        if name in named or looks_like_scores([np.atleast_2d(own[name]) for own in runs])
+    ]
+    if fixed and not found:
+        notes.append(f"{fixed[0]} does not look like class scores: if it is, give --labels")
+    return tuple(found)
 
 
 def _labels(
@@ -185,7 +256,7 @@ def _preprocessing(
 ) -> Preprocessing | None:
     names = ("mean", "std", "crop", "crop_mode", "interpolation")
     given: dict[str, Any] = {n: v for n in names if (v := getattr(options, n)) is not None}
-    shape = inputs[0].shape
+    shape = inputs[0].shape if inputs[0].batched else (1, *inputs[0].shape)
     if inputs[0].dtype == "uint8" and len(shape) == 4:
         shape = (shape[0], shape[3], shape[1], shape[2])
     if len(shape) != 4 or shape[1] not in (1, 3):

@@ -39,6 +39,10 @@ class Loaded:
     size_hint: str = "Give the size that it takes with --size, or its inputs with --input"
     prepare: Callable[[Callable[[], object]], None] | None = None
 
+    @property
+    def is_classifier(self) -> bool:
+        return isinstance(self.module, ReferenceModel) or hasattr(self.module, "pretrained_cfg")
+
 
 def load_module(model: str | Path | nn.Module, options: ModelOptions, cleanup: ExitStack) -> Loaded:
     if isinstance(model, nn.Module):
@@ -91,14 +95,14 @@ def _own(name: str, module: nn.Module, options: ModelOptions, cleanup: ExitStack
     if options.pretrained or options.features:
         flag = "--pretrained" if options.pretrained else "--features"
         raise InputError(f"{flag} is for reference and timm models, and {name} is neither")
-    if isinstance(module, torch.jit.ScriptModule):
-        raise InputError(
-            f"{name} is TorchScript, which torch.export cannot read: pass the original"
-        )
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     module = getattr(module, "_orig_mod", module)
-    cleanup.enter_context(_borrowed(module))
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        with torch.no_grad():  # a copy, since its tensors live in C++ and cannot be lent
+            module = copy.deepcopy(module).to("cpu", torch.float32).eval()
+    else:
+        cleanup.enter_context(_borrowed(module))
     loaded = Loaded(name, module, "the module's own weights")
     if hasattr(module, "pretrained_cfg"):
         loaded.preprocessing = timm_preprocessing(module)

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from hvexport.capture.source_io import with_batch
+from hvexport.capture.arguments import with_batch
 from hvexport.options import InputShape, ModelOptions
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.images import Preprocessing
@@ -34,6 +34,8 @@ class OnnxFile:
 
 
 def load_onnx(path: Path, options: ModelOptions) -> OnnxFile:
+    if options.example_args is not None or options.example_kwargs is not None:
+        raise InputError("example arguments are for a PyTorch model: give an ONNX file `inputs`")
     for flag in ("weights", "pretrained", "features", "args"):
         if getattr(options, flag):
             raise InputError(f"--{flag.replace('args', 'arg')} does not apply to an ONNX file")
@@ -46,7 +48,7 @@ def load_onnx(path: Path, options: ModelOptions) -> OnnxFile:
     try:
         # The graph as written is the reference, not the runtime's rewriting of it.
         settings = {"graph_optimization_level": "ORT_DISABLE_ALL"}
-        session = open_session("onnxruntime", path, settings=settings)
+        session = open_session("onnxruntime", path, settings=settings, timed=False)
     except SessionError as error:
         raise InputError(f"{path}: {error}") from error
     metadata = model.metadata_props
@@ -90,7 +92,7 @@ def _inputs(
         asked = spec.shape
         if options.size and len(asked) == 4 and spec is inputs[0]:
             asked = (*asked[:2], *options.size)
-        freed = [0] * (options.batch == "dynamic") + [2, 3] * options.dynamic_size
+        freed = [0] * (options.batch == "dynamic" and spec.batched) + [2, 3] * options.dynamic_size
         if len(asked) != len(value.shape) or any(
             axis in freed or asked[axis] != dim for axis, dim in fixed.items()
         ):

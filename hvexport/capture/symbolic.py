@@ -1,14 +1,18 @@
-"""Two idioms that a trace with a dynamic height and width cannot take as they are written."""
+"""Keeping the sizes of a trace with a dynamic height and width free, and their algebra small."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
 from itertools import combinations
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
 import torch.nn.functional as F
+from torch._subclasses import fake_impls
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols
 
 Invocation = tuple[Callable[..., Any], Any, dict[str, Any]]
 _RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
@@ -67,3 +71,23 @@ def _inferred(x: torch.Tensor, given: Sequence[Any], inputs: Sequence[Any]) -> A
     except (TypeError, ZeroDivisionError):  # a size that depends on the data, or is zero
         pass
     return None
+
+
+@contextmanager
+def plain_views() -> Iterator[None]:
+    """Gives a view of contiguous data the very sizes that were asked for.
+
+    PyTorch derives them from the old sizes, as quotients that it cannot reduce. For MixFormer,
+    that makes a trace five times as slow.
+    """
+    table, aten = fake_impls.op_implementations_dict, torch.ops.aten
+    stock = table[aten.view.default]
+
+    def view(mode: Any, func: Any, x: torch.Tensor, sizes: Any, *args: Any, **kwargs: Any) -> Any:
+        symbolic = has_free_symbols(x) and not free_unbacked_symbols([x, *sizes])
+        if not symbolic or -1 in (n for n in sizes if isinstance(n, int)) or not x.is_contiguous():
+            return stock(mode, func, x, sizes, *args, **kwargs)
+        return x.as_strided(sizes, [math.prod(sizes[n + 1 :]) for n in range(len(sizes))])
+
+    with patch.dict(table, dict.fromkeys((aten.view.default, aten._unsafe_view.default), view)):
+        yield

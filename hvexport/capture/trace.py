@@ -1,21 +1,34 @@
 """From a Source to an ONNX graph that computes the same, before any rewrite."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import OutputFixPass
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from hvexport.capture import frozen_batch
+from hvexport.capture.module_state import attributes_restored
 from hvexport.capture.onnx_file import read_onnx
 from hvexport.capture.places import explain
 from hvexport.capture.program import Axes, Condition, Program, export, quiet
+from hvexport.capture.sampling import Size
 from hvexport.capture.source import Source
-from hvexport.capture.translate import fold_small_constants, translate
+from hvexport.capture.symbolic import plain_views
+from hvexport.capture.threads import torch_threads
+from hvexport.capture.torchscript import trace_with_torchscript
+from hvexport.capture.translate import UntraceableError, fold_small_constants, translate
+from hvexport.capture.value_reads import Read, ValueReads
 from hvexport.graph.edit import Array, fresh_name
+from hvexport.runtime.contention import untimed_threads
 from hvexport.runtime.errors import HvexportError, InputError
+from hvexport.runtime.progress import log
+from hvexport.runtime.tensors import Feeds
 
-Size = tuple[int, int]
 TRACING_SEED = 0
 _SQUEEZE = torch.ops.aten.squeeze.default
 
@@ -25,23 +38,60 @@ class Capture:
     model: ir.Model
     conditions: list[Condition] = field(default_factory=list)
     keeps_batch: bool = False  # a squeeze() with no axis, which PyTorch lets take a batch of 1
+    notes: list[str] = field(default_factory=list)
 
 
-def capture(source: Source, size: Size | None = None) -> Capture:
-    """`size` is the one to trace at, where it is dynamic."""
+def capture(source: Source, size: Size | None = None, images: Iterable[Feeds] = ()) -> Capture:
+    """`size` is the one to trace at, where it is dynamic. `images` are real inputs, if any."""
     dynamic = source.options.batch == "dynamic"
-    with quiet():
-        if source.module is None:
+    if source.module is None:
+        with quiet():
             model, squeezes = read_onnx(source, _dynamic_axes(source, dynamic))
-            return Capture(model, keeps_batch=squeezes)
-        if dynamic:
-            captured = _any_batch(source, size)
-        elif source.inputs[0].shape[0] == 1:
-            captured = _batch_of_one(source, size)
-        else:
-            captured = _fixed_batch(source, size)
-        fold_small_constants(captured.model)
+        return Capture(model, keeps_batch=squeezes)
+    try:
+        with quiet(), plain_views() if source.options.dynamic_size else nullcontext():
+            if dynamic:
+                captured = _any_batch(source, size)
+            elif source.batch == 1:
+                captured = _batch_of_one(source, size)
+            else:
+                captured = _fixed_batch(source, size)
+            fold_small_constants(captured.model)
+    except UntraceableError as refusal:
+        log.info("torch.export cannot take the model: trying the TorchScript tracer")
+        with quiet():
+            captured = _with_torchscript(source, size, images, refusal)
     return captured
+
+
+def _with_torchscript(
+    source: Source, size: Size | None, images: Iterable[Feeds], refusal: UntraceableError
+) -> Capture:
+    axes = _dynamic_axes(source, source.options.batch == "dynamic")
+    noise = source.sample(TRACING_SEED, size=size)
+    # A detector may take a shortcut when it finds nothing, and the trace would keep that.
+    finding = (
+        feeds
+        for feeds in chain([noise], images)
+        if all(array.size for array in run_source(source, feeds).values())
+    )
+    feeds = next(finding, noise)
+    if axes:
+        _warm_up(source, feeds, axes)
+    try:
+        model, reads = trace_with_torchscript(source, feeds, axes)
+    except (HvexportError, MemoryError):
+        raise
+    except Exception as error:
+        raise refusal from error
+    notes = ["traced with TorchScript, since torch.export cannot take the model"]
+    return Capture(model, notes=notes + _checks_note(reads))
+
+
+def _checks_note(reads: Sequence[Read]) -> list[str]:
+    places = dict.fromkeys(str(read.place) for read in reads if read.is_check and read.of_contents)
+    more = f" and {len(places) - 1} more" * (len(places) > 1)
+    return [f"the file leaves out the check on values in {p}{more}" for p in list(places)[:1]]
 
 
 def _fixed_batch(source: Source, size: Size | None, batch: int | None = None) -> Capture:
@@ -67,10 +117,10 @@ def _batch_of_one(source: Source, size: Size | None) -> Capture:
     if general is not None and general.keeps_batch:
         _fix_batch(general.model)
         conditions = [c for c in general.conditions if "batch" not in c.axes]
-        return Capture(general.model, conditions, True)
+        return replace(general, conditions=conditions)
     if isinstance(direct, InputError):
         raise direct
-    return Capture(direct.model, direct.conditions)
+    return replace(direct, keeps_batch=False)
 
 
 def _runs(source: Source) -> bool:
@@ -96,32 +146,32 @@ def _any_batch(source: Source, size: Size | None) -> Capture:
         conditions = program.conditions
         if "batch" not in program.frozen:
             return _converted(source, program, feeds)
-    except _UntraceableError:
+    except UntraceableError:
         pass  # code that needs a real integer may still trace at two fixed sizes
     small, large = (_fixed_batch(source, size, batch) for batch in frozen_batch.BATCHES)
     frozen_batch.thaw(small.model, large.model)
-    return Capture(small.model, conditions + small.conditions, small.keeps_batch)
+    return replace(small, conditions=conditions + small.conditions)
 
 
 def _dynamic_axes(source: Source, batch: bool) -> Axes:
-    axes = {spec.name: {0: "batch"} if batch else {} for spec in source.inputs}
+    axes = {spec.name: {0: "batch"} if batch and spec.batched else {} for spec in source.inputs}
     if source.options.dynamic_size:
-        for spec in source.inputs:
-            if spec.shape[2:] == own_size(source):
-                axes[spec.name] |= {2: "height", 3: "width"}
+        own_size(source)
+        for spec in filter(source.sampler.follows_size, source.inputs):
+            axes[spec.name] |= {len(spec.shape) - 2: "height", len(spec.shape) - 1: "width"}
     return {name: named for name, named in axes.items() if named}
 
 
 def own_size(source: Source) -> Size:
-    for spec in source.inputs:
-        if len(spec.shape) == 4:
-            return spec.shape[2], spec.shape[3]
-    raise InputError("--dynamic-size needs an input of images, N x C x H x W")
+    if source.sampler.size is None:
+        raise InputError("--dynamic-size needs an input of images, N x C x H x W")
+    return source.sampler.size
 
 
 def run_source(source: Source, feeds: dict[str, Array]) -> dict[str, Array]:
     try:
-        return source.run(feeds)
+        with torch_threads(untimed_threads()):
+            return source.run(feeds)
     except MemoryError:
         raise
     except Exception as error:  # The user's code may raise anything.
@@ -130,23 +180,47 @@ def run_source(source: Source, feeds: dict[str, Array]) -> dict[str, Array]:
         raise InputError(f"{source.name} itself fails on an input of {shapes} {cause}") from error
 
 
-class _UntraceableError(InputError):
-    """The model runs, but not under `torch.export`."""
+def _warm_up(source: Source, feeds: Feeds, axes: Axes) -> None:
+    """Leaves the model's caches made for other sizes than the traced ones, along dynamic axes.
+
+    The trace then takes the branch that computes a grid or a mask, and not the cached one.
+    """
+    free_batch = any("batch" in named.values() for named in axes.values())
+    traced = next((len(feeds[spec.name]) for spec in source.inputs if spec.batched), 1)
+    with suppress(InputError):  # verification reports a batch that the model itself refuses
+        run_source(source, source.sample(TRACING_SEED, batch=traced + free_batch))
+
+
+def _exported(source: Source, feeds: Feeds, axes: Axes) -> Program:
+    """A first failure may be only an assert on values, which a second trace is then told."""
+    assert source.module is not None and source.forward is not None
+    try:
+        return export(source, feeds, axes, {})
+    except (GuardOnDataDependentSymNode, DataDependentOutputException):
+        with torch.no_grad(), attributes_restored(source.module):
+            tensors = list(map(torch.tensor, feeds.values()))
+            with ValueReads(source.module) as watcher:
+                source.forward(tensors)
+        if not (checks := {read.line: read.value for read in watcher.reads if read.is_check}):
+            raise
+    return replace(export(source, feeds, axes, checks), notes=_checks_note(watcher.reads))
 
 
 def _program(source: Source, feeds: dict[str, Array], axes: Axes) -> Program:
     assert source.module is not None
     if any(feeds[spec.name].shape != spec.shape for spec in source.inputs):
-        run_source(source, feeds)  # fills the caches that some models keep, as a trace must not
+        run_source(source, feeds)
+    if axes:
+        _warm_up(source, feeds, axes)
     try:
-        program = export(source, feeds, axes)
+        program = _exported(source, feeds, axes)
     except (HvexportError, MemoryError):
         raise
     except Exception as error:
         cause = explain(error, source.module).rstrip(".:")
         if "data-dependent" in cause:
             cause = cause.partition("Could not")[0] + "Python reads a tensor's value, as in `if`"
-        raise _UntraceableError(
+        raise UntraceableError(
             f"stage capture: torch.export cannot trace the model {cause}. Write that line with "
             "tensor operators alone, such as torch.where"
         ) from error
@@ -174,4 +248,4 @@ def _converted(source: Source, program: Program, feeds: dict[str, Array]) -> Cap
         if name in graph.initializers:
             graph.initializers[name].name = fresh_name(graph, name)
         value.name = name
-    return Capture(model, program.conditions, squeezes)
+    return Capture(model, program.conditions, squeezes, program.notes)

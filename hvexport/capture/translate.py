@@ -17,6 +17,7 @@ from torch.onnx._internal.exporter._registration import OnnxDecompMeta, ONNXRegi
 from hvexport.capture import functional
 from hvexport.capture.aten import TRANSLATIONS, Call
 from hvexport.capture.aten.call import Translation
+from hvexport.capture.masked_writes import drop_empty_writes, select_masked_writes
 from hvexport.capture.places import Place
 from hvexport.capture.program import PLACE, WRAPPED
 from hvexport.graph.edit import attribute, constant, prune
@@ -24,9 +25,15 @@ from hvexport.graph.files import LINE
 from hvexport.runtime.errors import InputError
 
 
+class UntraceableError(InputError):
+    """The model runs, but `torch.export` or the translation to ONNX cannot follow it."""
+
+
 def translate(program: ExportedProgram, opset: int, symbols: Mapping[Any, str]) -> ir.Model:
     """`symbols` names the dynamic sizes of the inputs."""
     registry, model = _registry(), None
+    drop_empty_writes(program)
+    select_masked_writes(program)
     if functional.prepare_directly(program, registry):
         with suppress(InputError):  # a decomposition may have what the direct translation lacks
             model = _translate(program, opset)
@@ -138,7 +145,7 @@ def _refusal(error: _errors.ConversionError) -> InputError:
         root = root.__cause__
     missing = isinstance(root, _errors.DispatchError)
     cause = "ONNX has no such operator" if missing else str(root).split("\n")[0][:300]
-    return InputError(
+    return UntraceableError(
         f"stage capture: cannot export {node.target} in {_origin(node)}: {cause}. "
         "Write that line with other operators"
     )

@@ -29,9 +29,12 @@ def onnx(
     uint8_input: Annotated[
         bool, typer.Option("--uint8-input", help="Take uint8 NHWC frames, and normalise them.")
     ] = False,
+    val: Annotated[
+        Path | None, typer.Option(metavar="IMAGES", help="Verify on these images too.")
+    ] = None,
 ) -> Outcome:
     """Export a model to one verified ONNX file."""
     from hvexport.jobs.export import export_onnx
 
-    result = export_onnx(model, output, target=target, uint8_input=uint8_input, **options)
+    result = export_onnx(model, output, target=target, uint8_input=uint8_input, val=val, **options)
     return Outcome(result, str(result))

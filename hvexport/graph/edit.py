@@ -78,18 +78,22 @@ def fresh_name(graph: ir.Graph, stem: str) -> str:
 
 
 class Emitter:
-    """Adds nodes in front of `anchor`, as part of the same PyTorch module."""
+    """Adds nodes in front of `anchor`, as part of the same PyTorch module.
 
-    def __init__(self, anchor: ir.Node) -> None:
+    Within a Loop or an If, `names` is the outermost graph, in which new names must be unique.
+    """
+
+    def __init__(self, anchor: ir.Node, names: ir.Graph | None = None) -> None:
         assert anchor.graph is not None
         self.anchor, self.graph = anchor, anchor.graph
+        self._names = names or self.graph
 
     def const(self, array: ArrayLike) -> ir.Value:
         """An initializer. Python floats become float32 and Python ints int64."""
         data = np.asarray(array, order="C")
         if data.dtype == np.float64:
             data = data.astype(np.float32)
-        tensor = ir.tensor(data, name=fresh_name(self.graph, "const"))
+        tensor = ir.tensor(data, name=fresh_name(self._names, "const"))
         value = ir.val(tensor.name, tensor.dtype, data.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
@@ -104,8 +108,8 @@ class Emitter:
             values,
             attrs,
             domain=domain,
-            outputs=[ir.val(fresh_name(self.graph, "t")) for _ in range(count)],
-            name=fresh_name(self.graph, f"{module_of(self.anchor)}/{op_type}"),
+            outputs=[ir.val(fresh_name(self._names, "t")) for _ in range(count)],
+            name=fresh_name(self._names, f"{module_of(self.anchor)}/{op_type}"),
             metadata_props=dict(self.anchor.metadata_props),
         )
         if op_type not in ("Conv", "MatMul"):

@@ -18,8 +18,8 @@ Feeds = Mapping[str, Array]
 
 _MOST_STAGES, _FEWEST_NODES = 12, 48
 _CAN_CROSS = tuple(map(ir.TensorType, (ir.DataType.FLOAT, ir.DataType.INT64)))
-# Fusions gain little when values are tapped, and spinning threads would slow the caller.
-_SETTINGS = {"graph_optimization_level": "ORT_DISABLE_ALL", "session.force_spinning_stop": "1"}
+# Fusions gain little when values are tapped.
+_SETTINGS = {"graph_optimization_level": "ORT_DISABLE_ALL"}
 
 
 @dataclass
@@ -108,4 +108,4 @@ def _open(
         shown = [f"{name}.shape" for name in shown]
     outputs = dict.fromkeys([*shown, *passed_on])
     graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
-    return open_session("onnxruntime", proto.SerializeToString(), settings=_SETTINGS)
+    return open_session("onnxruntime", proto.SerializeToString(), settings=_SETTINGS, timed=False)

@@ -12,14 +12,16 @@ import onnx
 import onnx_ir as ir
 
 from hvexport.graph.census import Census
-from hvexport.jobs.sketch import Sketch
+from hvexport.jobs.sketch import OutputSketch, Sketch
+from hvexport.jobs.verdicts import STORED_NOISE
 from hvexport.runtime.bundle import PORTABLE, Bundle
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.machine import Machine, this_machine
 from hvexport.runtime.manifest import Candidate, TensorSpec
 from hvexport.runtime.records import from_json, read_versioned, significant, to_json, write_whole
+from hvexport.runtime.sessions import Array
 
-FORMAT, FORMAT_VERSION = "hvexport-baseline", 1
+FORMAT, FORMAT_VERSION = "hvexport-baseline", 2
 
 _PACKAGES = "hvexport torch torchvision timm onnx onnx-ir onnxscript onnxsim pillow"
 _NOT_OPERATORS = ("Const", "Parameter", "Result")
@@ -62,6 +64,10 @@ class Baseline:
     portable: Graph
     candidates: dict[str, Figures] = field(default_factory=dict)
     preprocessing: str | None = None
+    channel_values: dict[str, OutputSketch] = field(default_factory=dict)
+    """In place of `values`, for the outputs that are not class scores."""
+    labels: list[str] | None = None
+    """The class names. None in version 1, which did not record them."""
 
     @property
     def tuning(self) -> dict[str, dict[str, Any]]:
@@ -70,7 +76,8 @@ class Baseline:
 
 def describe_bundle(bundle: Bundle) -> Baseline:
     """All but the speed-ups, which may take more than one build to settle."""
-    manifest, (feeds, outputs) = bundle.manifest, bundle.samples()[0]
+    manifest, feeds, outputs = bundle.manifest, bundle.samples()[0][0], seeded_outputs(bundle)
+    others = {name: own for name, own in outputs.items() if name not in manifest.scores}
     return Baseline(
         manifest.title,
         manifest.source.weights_hash,
@@ -78,12 +85,20 @@ def describe_bundle(bundle: Bundle) -> Baseline:
         min(manifest.threads or manifest.machine.cores, manifest.machine.cores),
         {spec.name: _signature(spec) for spec in manifest.inputs},
         {spec.name: _signature(spec) for spec in manifest.outputs},
-        {name: Sketch.of(output) for name, output in outputs.items()},
+        {name: Sketch.of(outputs[name][0]) for name in manifest.scores},
         Sketch.of(feeds[manifest.inputs[0].name]),
         _graph([bundle.path(PORTABLE)]),
         {item.key: _figures(bundle, item) for item in manifest.candidates if item.name != "plain"},
         None if manifest.preprocessing is None else str(manifest.preprocessing),
+        {name: OutputSketch.of(own) for name, own in others.items() if any(x.size for x in own)},
+        manifest.labels or [],
     )
+
+
+def seeded_outputs(bundle: Bundle) -> dict[str, list[Array]]:
+    """The source model's outputs for the seeded noise that opens a bundle's stored inputs."""
+    samples = bundle.samples()[:STORED_NOISE]
+    return {name: [outputs[name] for _, outputs in samples] for name in samples[0][1]}
 
 
 def installed_versions() -> dict[str, str]:

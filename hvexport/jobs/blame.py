@@ -1,15 +1,20 @@
 """Which stage of an export, and which line of the model, is at fault when parity fails."""
 
+import re
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from hvexport.capture.places import Place
 from hvexport.capture.source import Source
 from hvexport.capture.trace import Capture
+from hvexport.graph.edit import constant, operands
 from hvexport.graph.files import file_bytes
 from hvexport.jobs.locate import divergence_in_stage, first_divergence, place_in_message
 from hvexport.jobs.locate_capture import divergence_in_capture
 from hvexport.jobs.parity import CPU_TARGETS, Parity, check
-from hvexport.jobs.trials import Trial
+from hvexport.jobs.trial_sizes import BATCHES
+from hvexport.jobs.trials import NOISE, Trial, Trials
 from hvexport.rewrites.pipeline import Rewrite, apply_rewrite
 from hvexport.runtime.errors import CheckFailed, HvexportError, InputError
 from hvexport.runtime.metrics import Budget
@@ -39,13 +44,20 @@ def blame(
     captured: Capture,
     steps: list[Rewrite],
     failed: Parity,
-    trials: list[Trial],
+    trials: Trials,
     budget: Budget,
 ) -> Exception:
     """Finds the stage after the last graph that was right."""
     assert failed.trial is not None
+    if source.onnx_path is not None and (kind := _reduced_precision(captured.model)):
+        return InputError(
+            f"{source.onnx_path.name} is {kind}, and the runtimes do not agree on such a file. "
+            "Give the FP32 model that it was made from: `hvexport build` reduces the precision "
+            f"itself. The failure was {failure_text(failed, None)}"
+        )
     log.info("parity failed: looking for the cause")
     target, trial, tolerance = failed.target, failed.trial, budget.fp32_error
+    telling = trials.only(trial, *(other for other in trials.held[:3] if other is not trial))
     history, model = [], captured.model
     for step in steps:
         after = model.clone()
@@ -54,7 +66,7 @@ def blame(
             model = after
 
     for before, step in reversed(history):
-        if check(target, file_bytes(before), [trial], budget).failure is None:
+        if check(target, file_bytes(before), telling, budget).failure is None:
 
             def stage(copy: ir.Model, step: Rewrite = step) -> ir.Model:
                 apply_or_blame(copy, step)
@@ -69,8 +81,17 @@ def blame(
     return _blame_capture(source, captured, failed, trials, budget)
 
 
+def _reduced_precision(model: ir.Model) -> str | None:
+    """Weights that are only stored in fewer bits do not count."""
+    computed = [n for n in model.graph.all_nodes() if any(constant(v) is None for v in operands(n))]
+    if any(re.search("Quantize|^QLinear|^QGemm|Integer", node.op_type) for node in computed):
+        return "quantized already"
+    halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    return "in 16 bits" if any(v.dtype in halves for n in computed for v in n.outputs) else None
+
+
 def _blame_capture(
-    source: Source, captured: Capture, failed: Parity, trials: list[Trial], budget: Budget
+    source: Source, captured: Capture, failed: Parity, trials: Trials, budget: Budget
 ) -> HvexportError:
     assert failed.trial is not None
     trial, place = failed.trial, None
@@ -80,17 +101,35 @@ def _blame_capture(
     except SessionError as error:
         place = place_in_message(captured.model, str(error))
     fault, content = failure_text(failed, place), file_bytes(captured.model)
-    others = (other for other in trials if other is not trial)
-    right = next(
-        (t for t in others if check(failed.target, content, [t], budget).failure is None), None
-    )
-    if right is None:
+    others = (other for other in trials.held if other is not trial and other.kind == NOISE)
+
+    def passes(alone: Trial) -> bool:
+        return check(failed.target, content, trials.only(alone), budget).failure is None
+
+    right = next(filter(passes, others), None)
+    # A fault may need some rare input, which a large batch is only likelier to hold.
+    if (
+        right is None
+        or right.sizes == trial.sizes
+        or not all(map(passes, _singly(source, trial, trials)))
+    ):
         return CheckFailed(f"stage capture: {fault}")
     axes = [name for name, size in trial.sizes.items() if size != right.sizes[name]]
     broken = (c for c in captured.conditions if c.in_python and not c.holds(trial.sizes))
     cause = next((f"{c.where} depends on it, and " for c in broken), "")
     cure = "Give --batch a number" if axes == ["batch"] else "Leave out --dynamic-size"
     return InputError(f"the {' and '.join(axes)} cannot be dynamic: {cause}{fault}. {cure}")
+
+
+def _singly(source: Source, trial: Trial, trials: Trials) -> Iterator[Trial]:
+    """Each sample of a trial that differs from the usual one only in its batch size."""
+    usual = trials.held[0].sizes
+    if trial.sizes == usual or trial.sizes | {"batch": usual.get("batch", 0)} != usual:
+        return
+    batched = [spec.name for spec in source.inputs if spec.batched]
+    for row in range(min(trial.sizes["batch"], max(BATCHES))):
+        feeds = trial.feeds | {name: trial.feeds[name][row : row + 1] for name in batched}
+        yield Trial(feeds, trials.reference(feeds))
 
 
 def failure_text(failed: Parity, place: Place | None) -> str:

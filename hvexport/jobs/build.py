@@ -13,7 +13,7 @@ from hvexport.capture.opening import open_model
 from hvexport.capture.source import Source
 from hvexport.jobs.build_options import BuildOptions
 from hvexport.jobs.candidates import open_candidates, save_candidate
-from hvexport.jobs.evidence import Evidence, gather_evidence, scaling
+from hvexport.jobs.evidence import Evidence, gather_evidence, probe_input, scaling
 from hvexport.jobs.export import default_stem, model_options
 from hvexport.jobs.frames import check_takes_frames
 from hvexport.jobs.manifest import describe_build, save_portable
@@ -24,14 +24,17 @@ from hvexport.jobs.recipe import apply_recipe
 from hvexport.jobs.tuning import Tuner
 from hvexport.jobs.variants import GRAPH, Workshop
 from hvexport.jobs.verdicts import Judge
+from hvexport.quantize.probe import probe_activations
 from hvexport.quantize.table import table_text
 from hvexport.runtime.bundle import TABLE
 from hvexport.runtime.errors import CheckFailed, InputError
-from hvexport.runtime.manifest import BASELINE, Candidate, Manifest, Selection
+from hvexport.runtime.manifest import BASELINE, Candidate, Manifest, Selection, default_candidate
 from hvexport.runtime.metrics import PRECISIONS
 from hvexport.runtime.staging import Staging, check_destination, stage_bundle
 from hvexport.runtime.table import bundle_text
 from hvexport.targets import TARGETS, Target
+
+_IMAGES_TO_VERIFY = 2  # the FP32 candidates are validated on all of them later
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,13 @@ def build(
         wanted = _wanted(source, evidence, settings)
         path = Path(f"{default_stem(source)}.bundle" if output is None else output)
         with stage_bundle(path) as staging:
-            portable = make_portable(source, settings.budget, targets=[t.name for t in wanted])
+            portable = make_portable(
+                source,
+                settings.budget,
+                targets=[target.name for target in wanted],
+                images=evidence.judging if evidence.photos_to_judge else None,
+                most_images=_IMAGES_TO_VERIFY,
+            )
             workshop = Workshop(portable, evidence, settings, staging.scratch)
             return Build(path, _build(workshop, wanted, staging))
 
@@ -103,10 +112,9 @@ def _build(workshop: Workshop, wanted: dict[Target, list[str]], staging: Staging
     workshop.drop_statistics()
     portable = save_portable(workshop, judge, staging)
     rivals = [item for item in candidates if item.rejected != BASELINE]
-    sessions = open_candidates(rivals, staging, options.threads)
-    judge.give_verdicts(rivals, sessions)
+    judge.give_verdicts(rivals, open_candidates(rivals, staging, options.threads, timed=False))
     manifest = describe_build(workshop, portable, candidates)
-    time_candidates(manifest, sessions, judge, staging)
+    time_candidates(manifest, judge, staging)
     for candidate in candidates:
         if candidate.rejected and candidate.name in (options.named or ("fp32",)):
             raise CheckFailed(
@@ -119,7 +127,8 @@ def _build(workshop: Workshop, wanted: dict[Target, list[str]], staging: Staging
     if quantized and source.trained and workshop.evidence.photos_to_learn:
         calibration = workshop.calibration
         calibration.retreats = {item.target: item.tuning["retreat"] for item in quantized}
-        text = table_text(calibration, source.name, source.weights_hash, scaling(source))
+        probe = probe_activations(calibration.model, calibration.sites, probe_input(source))
+        text = table_text(calibration, source.name, source.weights_hash, scaling(source), probe)
         staging.path(TABLE).write_text(text, encoding="utf-8")
     elif workshop.evidence.table is not None:  # it may be the one in the bundle being replaced
         shutil.copyfile(str(options.calibration), staging.path(TABLE))
@@ -154,7 +163,9 @@ def _candidates(
 def _select(manifest: Manifest, target: str, options: BuildOptions) -> None:
     kept = [c for c in manifest.kept if c.target == target]
     eligible = [c for c in kept if c.name in options.named] or kept
-    if all(candidate.latency for candidate in eligible):
+    if manifest.busy and all(candidate.latency for candidate in eligible):
+        best = default_candidate(eligible)
+    elif all(candidate.latency for candidate in eligible):
         best = min(eligible, key=_ms)
         if not options.named and best.name != "int8" and any(c.name == "int8" for c in kept):
             manifest.notes.append(f"{target}: INT8 is no faster here, so {best.name} is selected")

@@ -46,7 +46,7 @@ def save_candidate(name: str, variant: Variant, workshop: Workshop, staging: Sta
 
 
 def open_candidates(
-    candidates: list[Candidate], staging: Staging, threads: int | None
+    candidates: list[Candidate], staging: Staging, threads: int | None, timed: bool
 ) -> dict[str, Session]:
     """A session for each that was saved, by its key. One that does not open is rejected."""
     sessions = {}
@@ -54,17 +54,19 @@ def open_candidates(
         release_memory()
         try:
             if files := [staging.folder / name for name in candidate.files]:
-                sessions[candidate.key] = _open(candidate, files, threads)
+                sessions[candidate.key] = _open(candidate, files, threads, timed)
         except SessionError as error:
             candidate.rejected = str(error)
     return sessions
 
 
-def _open(candidate: Candidate, files: list[Path], threads: int | None) -> Session:
+def _open(candidate: Candidate, files: list[Path], threads: int | None, timed: bool) -> Session:
     if candidate.checked == "simulated":
         return simulate(files[0], threads)
     file = files[-1] if candidate.target == "tensorrt" else files[0]
-    session = open_session(candidate.target, file, threads=threads, settings=candidate.settings)
+    session = open_session(
+        candidate.target, file, threads=threads, settings=candidate.settings, timed=timed
+    )
     candidate.facts = session.facts
     return session
 

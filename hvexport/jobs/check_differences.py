@@ -1,21 +1,33 @@
 """How a build differs from its baseline, in everything but time."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 from hvexport.jobs.baseline import Baseline, Figures, Graph, installed_versions
 from hvexport.jobs.recipe import Recipe, Tolerances
+from hvexport.jobs.sketch import Sketch
 from hvexport.report.checks import Difference
 from hvexport.runtime.metrics import Budget
+from hvexport.runtime.sessions import Array
+
+Outputs = Mapping[str, Sequence[Array]]
 
 _ANOTHER_INPUT = 1e-3
 _LAYERS_SHOWN = 8
 _SHARE_ROUNDING = 0.002
 
 
-def differences(old: Baseline, new: Baseline, recipe: Recipe) -> Iterator[Difference]:
+def differences(
+    old: Baseline, new: Baseline, outputs: Outputs, recipe: Recipe
+) -> Iterator[Difference]:
     yield from _interface(old, new)
-    yield from _values(old, new, recipe)
+    yield from _labels(old, new)
+    yield from _values(old, new, outputs, recipe)
+    if old.weights_hash != new.weights_hash:
+        hashes = f"{old.weights_hash[:12]} -> {new.weights_hash[:12]}"
+        yield Difference("weights", f"the weights' hash changed: {hashes}", fails=False)
     yield from _growth("model.onnx", old.portable, new.portable, recipe.tolerances)
     same_kernels = old.machine.instruction_sets == new.machine.instruction_sets
     for key in old.candidates | new.candidates:
@@ -59,7 +71,20 @@ def _interface(old: Baseline, new: Baseline) -> Iterator[Difference]:
         yield Difference("interface", f"the preprocessing {change}")
 
 
-def _values(old: Baseline, new: Baseline, recipe: Recipe) -> Iterator[Difference]:
+def _labels(old: Baseline, new: Baseline) -> Iterator[Difference]:
+    if old.labels is None or new.labels is None:
+        if new.labels:
+            text = "the baseline holds no class names to compare with: run --update"
+            yield Difference("interface", text, fails=False)
+    elif old.labels != new.labels:
+        how = "were reordered" if sorted(old.labels) == sorted(new.labels) else "changed"
+        pairs = enumerate(zip_longest(old.labels, new.labels))
+        index, (was, now) = next(item for item in pairs if item[1][0] != item[1][1])
+        text = f"the class names {how}: class {index} was {was!r}, and is now {now!r}"
+        yield Difference("interface", text)
+
+
+def _values(old: Baseline, new: Baseline, outputs: Outputs, recipe: Recipe) -> Iterator[Difference]:
     if old.inputs != new.inputs:
         return
     if old.probe.distance(new.probe) > _ANOTHER_INPUT:
@@ -68,10 +93,18 @@ def _values(old: Baseline, new: Baseline, recipe: Recipe) -> Iterator[Difference
     limit = recipe.tolerances.output_drift
     limit = 2 * _budget(recipe).fp32_error if limit is None else limit
     weights = "are the same" if old.weights_hash == new.weights_hash else "changed too"
-    for name, sketch in old.values.items():
-        if name not in new.values or old.outputs.get(name) != new.outputs[name]:
+    for name in (name for name in outputs if old.outputs.get(name) == new.outputs[name]):
+        if name in old.channel_values:
+            moved = old.channel_values[name].error(outputs[name])
+        elif name in old.values and old.values[name].bins:
+            moved = old.values[name].distance(Sketch.of(outputs[name][0]))
+        elif any(output.size for output in outputs[name][: 1 if name in old.values else None]):
+            moved = math.inf
+        else:
+            text = f"{name} is empty for the seeded inputs, so its values were not compared"
+            yield Difference("outputs", text, fails=False)
             continue
-        if not (moved := sketch.distance(new.values[name])) <= limit:
+        if not moved <= limit:
             text = f"{name} moved by {moved:.2g} of its stored size, over {limit:g}"
             yield Difference("outputs", f"{text}; the weights {weights}")
 

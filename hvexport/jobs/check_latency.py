@@ -42,7 +42,7 @@ Race = dict[str, Speedup]
 def speedups(manifest: Manifest) -> Race:
     plain = {item.target: item.latency for item in manifest.candidates if item.name == "plain"}
     race = {}
-    for item in manifest.kept:
+    for item in [] if manifest.busy else manifest.kept:
         if (own := item.latency) and (other := plain.get(item.target)):
             ratios = [a / b for a, b in zip(other.round_ms, own.round_ms, strict=True)]
             fastest = other.quantiles_ms[1] / own.quantiles_ms[1]

@@ -7,14 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvexport.jobs.baseline import Baseline, describe_bundle, read_baseline, write_baseline
+from hvexport.jobs.baseline import (
+    Baseline,
+    describe_bundle,
+    read_baseline,
+    seeded_outputs,
+    write_baseline,
+)
 from hvexport.jobs.build import build
-from hvexport.jobs.check_differences import changed_versions, differences
+from hvexport.jobs.check_differences import Outputs, changed_versions, differences
 from hvexport.jobs.check_latency import Race, latency_differences, settled_speedups, speedups
 from hvexport.jobs.recipe import Recipe, read_recipe
 from hvexport.report.checks import Difference, RecipeResult
 from hvexport.runtime.bundle import Bundle
 from hvexport.runtime.console import Outcome, run_command
+from hvexport.runtime.contention import BUSY
 from hvexport.runtime.errors import CheckFailed, InputError
 
 _NOT_CHECKED = {
@@ -38,14 +45,17 @@ def check_recipe(path: str | os.PathLike[str], update: bool = False) -> RecipeRe
     if old:
         result.versions = changed_versions(old)
     try:
-        new, race = _build(recipe, old.tuning if old and not update else {})
+        new, race, outputs, busy = _build(recipe, old.tuning if old and not update else {})
+        if busy:
+            text = f"{BUSY}, so latency was neither checked nor recorded"
+            result.differences.append(Difference("latency", text, fails=False))
 
         def race_again() -> Race:
             return _build(recipe, new.tuning)[1]
 
         result.speedups = {key: round(speedup.by_rounds, 2) for key, speedup in race.items()}
         if old:
-            result.differences += differences(old, new, recipe)
+            result.differences += differences(old, new, outputs, recipe)
         if update:
             result.speedups = settled_speedups(race, race_again)
         elif old:
@@ -66,10 +76,13 @@ def check_recipe(path: str | os.PathLike[str], update: bool = False) -> RecipeRe
     return result
 
 
-def _build(recipe: Recipe, tuning: dict[str, dict[str, Any]]) -> tuple[Baseline, Race]:
+def _build(
+    recipe: Recipe, tuning: dict[str, dict[str, Any]]
+) -> tuple[Baseline, Race, Outputs, bool]:
     with tempfile.TemporaryDirectory(prefix="hvexport-") as folder:
         built = build(recipe.model, Path(folder, "bundle"), **recipe.options, tuning=tuning)
-        return describe_bundle(Bundle(built)), speedups(built.manifest)
+        bundle, manifest = Bundle(built), built.manifest
+        return describe_bundle(bundle), speedups(manifest), seeded_outputs(bundle), manifest.busy
 
 
 def _main(path: str, *flags: str) -> int:

@@ -16,7 +16,7 @@ from hvexport.runtime.tensors import Feeds
 _FEWEST_TO_CALIBRATE = 8
 _MOST_HELD_BACK = 500
 _SYNTHETIC = 16
-_SYNTHETIC_SEED = 1000
+_SYNTHETIC_SEED, _PROBE_SEED = 1000, 3000
 
 
 @dataclass
@@ -54,7 +54,9 @@ def gather_evidence(source: Source, options: BuildOptions) -> Evidence:
         table = read_table(Path(given), source.weights_hash, scaling(source))
         given = None
     learning, judging = (
-        None if own is None else open_samples(own, source.inputs, source.preprocessing)
+        None
+        if own is None
+        else open_samples(own, source.inputs, source.preprocessing, source.labels)
         for own in (given, options.val)
     )
     approximate = options.named != ("fp32",)
@@ -88,7 +90,7 @@ def gather_evidence(source: Source, options: BuildOptions) -> Evidence:
     if judging is not None and len(judging) < needed:
         raise InputError(f"{len(judging)} photos are too few to judge agreement: give {needed}")
     return Evidence(
-        source.inputs[0].shape[0] if isinstance(source.options.batch, int) else 1,
+        source.batch,
         learning or _synthetic(source, _SYNTHETIC_SEED),
         judging or _synthetic(source, 2 * _SYNTHETIC_SEED),
         learning is not None,
@@ -117,4 +119,10 @@ class _Synthetic:
 
 
 def _synthetic(source: Source, seed: int) -> Samples:
-    return Samples(tuple(_Synthetic(source, seed + index) for index in range(_SYNTHETIC)))
+    items = tuple(_Synthetic(source, seed + index) for index in range(_SYNTHETIC))
+    return Samples(items, unbatched=[spec.name for spec in source.inputs if not spec.batched])
+
+
+def probe_input(source: Source) -> Feeds:
+    """The input on which a table records the activations. It is one image at any batch size."""
+    return next(_synthetic(source, _PROBE_SEED)[:1].batches(source.batch))[0]

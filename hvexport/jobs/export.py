@@ -2,7 +2,6 @@
 
 import os
 import re
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
@@ -15,9 +14,10 @@ from torch import nn
 from hvexport import targets
 from hvexport.capture.opening import open_model
 from hvexport.capture.source import Source
+from hvexport.capture.trace import TRACING_SEED
 from hvexport.graph.census import Census
 from hvexport.jobs.blame import failure_text
-from hvexport.jobs.frames import accept_frames, as_frames, check_takes_frames
+from hvexport.jobs.frames import accept_frames, check_takes_frames, frame_trials
 from hvexport.jobs.locate import first_divergence
 from hvexport.jobs.metadata import PRODUCER
 from hvexport.jobs.parity import CPU_TARGETS
@@ -27,12 +27,13 @@ from hvexport.jobs.portable import (
     make_portable,
     verify,
 )
-from hvexport.jobs.trials import Trial
 from hvexport.options import ModelOptions
+from hvexport.runtime.dataset import Samples, SampleSource, open_samples
 from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.images import Preprocessing
 from hvexport.runtime.progress import log
 from hvexport.runtime.sessions import check_target
+from hvexport.runtime.workspace import workspace
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,13 @@ def export_onnx(
     *,
     target: str | None = None,
     uint8_input: bool = False,
+    val: "SampleSource | None" = None,
     **options: Any,
 ) -> Export:
     """Writes `model` as ONNX, once the file has matched it on ONNX Runtime and OpenVINO.
 
     `options` are the fields of `ModelOptions`. With a `target`, the file is for that one alone.
+    It is verified on synthetic inputs, and on the images in `val`.
     Raises `InputError` or `CheckFailed`, and then leaves `output` as it was.
     """
     if target is not None:
@@ -100,23 +103,22 @@ def export_onnx(
         if uint8_input:
             check_takes_frames(source.preprocessing)
         path = _default_path(source, target, uint8_input) if output is None else Path(output)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex[:12]}.draft.onnx")
+        images = None if val is None else open_images(source, val)
         try:
-            portable = make_portable(
-                source, file=draft, targets=[target] if target else CPU_TARGETS
-            )
-            written, report = portable.model, portable.report
-            if target or uint8_input:
-                written, report = _finished(portable, target, uint8_input, draft)
-            draft.replace(path)
+            with workspace(path) as folder:
+                draft, runtimes = folder / path.name, [target] if target else CPU_TARGETS
+                portable = make_portable(source, file=draft, targets=runtimes, images=images)
+                written, report = portable.model, portable.report
+                if target or uint8_input:
+                    written, report = _finished(portable, target, uint8_input, draft)
+                draft.replace(path)
         except OSError as error:
-            if error.filename == str(draft):
+            if f".{path.name}." in str(error.filename):
                 error.filename = str(path)
             raise
-        finally:
-            draft.unlink(missing_ok=True)
-    notes = list(source.notes)
+    notes = portable.notes
+    if images is not None:
+        notes.append(f"verified on {len(images)} of the given images too")
     if not source.trained:
         notes.append(
             "untrained: the file is good for measuring speed, and its answers mean nothing"
@@ -133,6 +135,12 @@ def export_onnx(
         *(path, source.name, source.trained, target, written.opset_imports[""], inputs, outputs),
         *(source.preprocessing, source.labels, report, notes),
     )
+
+
+def open_images(source: Source, images: SampleSource) -> Samples:
+    """For verification alone, in which synthetic values can stand in for the other inputs."""
+    others = source.sample(TRACING_SEED + 1, batch=1)
+    return open_samples(images, source.inputs, source.preprocessing, source.labels, others)
 
 
 def model_options(keywords: dict[str, Any], others: Sequence[str] = ()) -> ModelOptions:
@@ -186,15 +194,15 @@ def _finished(
     if uint8_input:
         assert preprocessing is not None
         accept_frames(model, preprocessing)
-        pairs = [(*as_frames(trial.feeds, preprocessing), trial.sizes) for trial in trials]
-        trials = [Trial(frames, portable.reference(floats), n) for frames, floats, n in pairs]
+        trials = frame_trials(trials, preprocessing)
     runtimes = (target,) if target in CPU_TARGETS else CPU_TARGETS
     results = verify(model, trials, portable.budget, runtimes, file)
     if (failed := results[-1]).failure is not None:
-        feeds, tolerance = portable.trials[0].feeds, portable.budget.fp32_error
+        feeds, tolerance = portable.trials.held[0].feeds, portable.budget.fp32_error
         place = first_divergence(portable.model, lowered, feeds, tolerance, failed.target)
         stage = "uint8 input" if uint8_input and place is None else f"lowering for {target}"
         raise CheckFailed(f"stage {stage}: {failure_text(failed, place)}")
     errors = {result.target: result.error for result in results}
-    sizes = [str(trial) for trial in trials]
-    return model, replace(portable.report, after=Census.of(model), errors=errors, verified_at=sizes)
+    return model, replace(
+        portable.report, after=Census.of(model), errors=errors, verified_at=trials.shapes
+    )

@@ -1,12 +1,14 @@
 """Camera to answer: the graph takes uint8 NHWC frames, and normalises them itself."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.edit import Array, Emitter
 from hvexport.graph.shapes import infer_shapes
+from hvexport.jobs.trials import Trial, Trials
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.images import Preprocessing
 
@@ -39,11 +41,28 @@ def accept_frames(model: ir.Model, preprocessing: Preprocessing) -> None:
     infer_shapes(model)
 
 
-def as_frames(
-    feeds: Mapping[str, Array], preprocessing: Preprocessing
-) -> tuple[dict[str, Array], dict[str, Array]]:
-    """`feeds` with the image rounded to pixels: as frames, and as the float model takes those."""
+def as_frames(feeds: Mapping[str, Array], preprocessing: Preprocessing) -> dict[str, Array]:
+    """`feeds` with the image rounded to a frame of pixels."""
     name, image = next(iter(feeds.items()))
     pixels = (np.moveaxis(image, 1, -1) * preprocessing.std + preprocessing.mean) * 255
     frames = np.ascontiguousarray(pixels.round().clip(0, 255), np.uint8)
-    return {**feeds, name: frames}, {**feeds, name: preprocessing.normalise(frames)}
+    return {**feeds, name: frames}
+
+
+def frame_trials(trials: Trials, preprocessing: Preprocessing) -> Trials:
+    """The same trials, for a model that takes frames."""
+
+    def reference(feeds: dict[str, Array]) -> dict[str, Array]:
+        name, frames = next(iter(feeds.items()))
+        return trials.reference(feeds | {name: preprocessing.normalise(frames)})
+
+    def converted(trial: Trial) -> Trial:
+        frames = as_frames(trial.feeds, preprocessing)
+        return replace(trial, feeds=frames, expected=reference(frames))
+
+    return replace(
+        trials,
+        held=list(map(converted, trials.held)),
+        reference=reference,
+        streamed=lambda: map(converted, trials.streamed()),
+    )

@@ -14,7 +14,7 @@ from hvexport.capture.places import Place, place_of
 from hvexport.graph.edit import module_of, operands
 from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.graph.files import file_bytes
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.sessions import SessionError, open_session
 
 
@@ -69,7 +69,7 @@ def _search(
         model = failing({value.name or "" for value in pins})
         try:
             expected = Evaluator(reference, list(pins))(feeds)
-            got = open_session(target, file_bytes(model), settings=settings).run(feeds)
+            got = open_session(target, file_bytes(model), settings=settings, timed=False).run(feeds)
         except SessionError as error:
             return place_in_message(model, str(error))
         for (value, place), right in zip(pins.items(), expected, strict=True):

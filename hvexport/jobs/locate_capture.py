@@ -15,12 +15,11 @@ import onnx_ir as ir
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from hvexport.capture.places import Place, module_paths, place_in
 from hvexport.capture.source import Source
-from hvexport.capture.source_io import flatten_outputs
+from hvexport.capture.value_reads import tensors_in
 from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.jobs.sketch import Sketch
 
@@ -43,10 +42,10 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        parents = [self.results[t] for t in _tensors((args, kwargs)) if t in self.results]
+        parents = [self.results[t] for t in tensors_in((args, kwargs)) if t in self.results]
         returned = func(*args, **kwargs or {})
         written = args[0] if getattr(func, "__name__", "") == "__setitem__" else returned
-        if parents and (tensors := _tensors(written)):
+        if parents and (tensors := tensors_in(written)):
             place = place_in(traceback.walk_stack(sys._getframe()), self.paths)
             for tensor in tensors:
                 self.note(tensor, place or Place("", None), parents)
@@ -58,14 +57,10 @@ class _Recorder(TorchFunctionMode):
         self.results[tensor] = _Result(self.count, place, values.size, Sketch.of(values), parents)
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
 def divergence_in_capture(
     source: Source, model: ir.Model, feeds: Feeds, tolerance: float
 ) -> Place | None:
-    assert source.module is not None
+    assert source.module is not None and source.forward is not None
     made = [v for node in model.graph for v in node.outputs if isinstance(v.type, ir.TensorType)]
     sketches = defaultdict(list)
     for array in (*feeds.values(), *Evaluator(model, made)(feeds)):
@@ -76,7 +71,7 @@ def divergence_in_capture(
     for tensor in tensors.values():
         recorder.note(tensor, Place("", None), [])
     with torch.no_grad(), recorder:
-        outputs = flatten_outputs(source.module(*tensors.values()))
+        outputs = source.forward(list(tensors.values()))
 
     # Back from the outputs, through wrong results only: a result that nothing needs is no fault.
     pending = [recorder.results[t] for t in outputs.values() if t in recorder.results]

@@ -7,7 +7,6 @@ import onnx_ir as ir
 from hvexport.graph.files import file_bytes
 from hvexport.jobs.frames import accept_frames
 from hvexport.jobs.parity import check
-from hvexport.jobs.trials import Trial
 from hvexport.jobs.variants import Workshop
 from hvexport.jobs.verdicts import Judge
 from hvexport.runtime.bundle import PORTABLE
@@ -32,8 +31,7 @@ def save_portable(workshop: Workshop, judge: Judge, staging: Staging) -> ir.Mode
         accept_frames(model, preprocessing)
     file = staging.path(PORTABLE)
     file.write_bytes(file_bytes(model))
-    trials = [Trial(feeds, expected, {}) for feeds, expected in judge.stored]
-    if failure := check("onnxruntime", file, trials, workshop.options.budget).failure:
+    if failure := check("onnxruntime", file, judge.trials, workshop.options.budget).failure:
         raise CheckFailed(f"{PORTABLE}, as saved, is wrong: {failure}")
     return model
 
@@ -42,9 +40,11 @@ def describe_build(workshop: Workshop, model: ir.Model, candidates: list[Candida
     source, report, options = workshop.portable.source, workshop.portable.report, workshop.options
     # Only the checkpoint's name: a bundle gets passed around, and says nothing of this machine.
     weights = source.options.weights
-    given = to_json(replace(source.options, labels=None, args={})) | {
+    given = to_json(
+        replace(source.options, labels=None, args={}, example_args=None, example_kwargs=None)
+    ) | {
         "weights": weights and weights.name,
-        "args": {key: repr(value) for key, value in source.options.args.items()},
+        "args": {key: _shown(value) for key, value in source.options.args.items()},
     }
     accuracies = [item.accuracy for item in candidates if item.accuracy]
     reference = ReferenceRow(top1=next((a.reference_top1 for a in accuracies), None))
@@ -52,7 +52,7 @@ def describe_build(workshop: Workshop, model: ir.Model, candidates: list[Candida
         reference.name = source.name
     else:
         reference.size_bytes = sum(p.numel() * p.element_size() for p in source.module.parameters())
-    notes = [*source.notes, *workshop.evidence.notes]
+    notes = [*workshop.portable.notes, *workshop.evidence.notes]
     notes += [f"the rewrite {name} was left out: {why}" for name, why in report.skipped.items()]
     if source.preprocessing:
         notes.append(f"images: {source.preprocessing}")
@@ -68,7 +68,10 @@ def describe_build(workshop: Workshop, model: ir.Model, candidates: list[Candida
         notes.append("INT8 is for this CPU alone: on AVX2 without VNNI it may saturate")
     return Manifest(
         SourceRecord(source.name, source.trained, source.weights_hash, given),
-        [_spec(value) for value in model.graph.inputs],
+        [
+            replace(_spec(value), batched=spec.batched)
+            for value, spec in zip(model.graph.inputs, source.inputs, strict=True)
+        ],
         [_spec(value) for value in model.graph.outputs],
         this_machine(),
         options.threads,
@@ -83,7 +86,15 @@ def describe_build(workshop: Workshop, model: ir.Model, candidates: list[Candida
         reference,
         candidates,
         notes=list(dict.fromkeys([*notes, *workshop.notes])),
+        scores=list(source.scores),
     )
+
+
+def _shown(value: object) -> str:
+    """Numbers and flags are kept. Text may be a path or a token, and objects may hold either."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_shown, value))}]"
+    return repr(value) if isinstance(value, int | float | None) else "<not stored>"
 
 
 def _spec(value: ir.Value) -> TensorSpec:

@@ -1,28 +1,31 @@
 """From a Source to the verified FP32 graph that all targets take."""
 
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
 
+from hvexport.capture.sampling import Size
 from hvexport.capture.source import Source
-from hvexport.capture.trace import Capture, Size, capture
+from hvexport.capture.trace import Capture, capture
 from hvexport.graph.census import Census
 from hvexport.graph.edit import Array
 from hvexport.graph.files import file_bytes
 from hvexport.graph.shapes import infer_shapes
-from hvexport.jobs import trials as planning
 from hvexport.jobs.blame import RewriteError, apply_or_blame, blame
 from hvexport.jobs.metadata import describe
 from hvexport.jobs.parity import CPU_TARGETS, Parity, check
-from hvexport.jobs.trials import Trial
+from hvexport.jobs.trial_sizes import size_step, unremarkable_size
+from hvexport.jobs.trials import Trials, make_trials, real_inputs
 from hvexport.rewrites.pipeline import pipeline
+from hvexport.runtime.dataset import Samples
 from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.manifest import RewriteRecord
 from hvexport.runtime.memory import release_memory
-from hvexport.runtime.metrics import Budget
+from hvexport.runtime.metrics import Budget, nothing_found
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import write_whole
 
@@ -45,8 +48,12 @@ class Portable:
     report: GraphReport
     source: Source
     captured: Capture
-    trials: list[Trial]
+    trials: Trials
     budget: Budget
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.source.notes, *self.captured.notes, *self.trials.notes]
 
     def plain(self) -> "Portable":
         """The same trace with no speed rewrite, verified in its turn."""
@@ -58,7 +65,7 @@ class Portable:
 
     def reference(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """`source.run`, but with the batch axis kept where `squeeze()` would take it."""
-        return planning.reference(self.source, self.captured, feeds)
+        return self.trials.reference(dict(feeds))
 
 
 def make_portable(
@@ -66,44 +73,48 @@ def make_portable(
     budget: Budget | None = None,
     file: Path | None = None,
     targets: Collection[str] = CPU_TARGETS,
+    images: Samples | None = None,
+    most_images: int | None = None,
 ) -> Portable:
     """Captures, rewrites and verifies. `file` is where the graph is saved to be verified.
 
-    It is verified on both CPU runtimes, unless `targets` holds ONNX Runtime alone.
+    It is verified on both CPU runtimes, unless `targets` holds ONNX Runtime alone: on synthetic
+    inputs, and on the first `most_images` of `images`.
     """
     runtimes = CPU_TARGETS[:1] if set(targets) == {CPU_TARGETS[0]} else CPU_TARGETS
     budget = budget or Budget()
     log.info("capturing %s", source.name)
-    if source.options.dynamic_size:
-        captured, trials = _capture_any_size(source, budget)
+    step = size_step(source) if source.options.dynamic_size else None
+
+    def captured_at(size: Size | None) -> tuple[Capture, Trials]:
+        captured = capture(source, size, real_inputs(source, images))
+        infer_shapes(captured.model)
+        return captured, make_trials(source, captured, step, images, most_images)
+
+    if step is None or source.module is None:
+        captured, trials = captured_at(None)
     else:
-        captured, trials = _capture(source, None, None)
+        captured, trials = _better_trace(captured_at, unremarkable_size(source, step), budget)
     return _optimise(source, captured, trials, budget, runtimes, file, ())
 
 
-def _capture(source: Source, size: Size | None, step: Size | None) -> tuple[Capture, list[Trial]]:
-    captured = capture(source, size)
-    infer_shapes(captured.model)
-    return captured, planning.make_trials(source, captured, step)
-
-
-def _capture_any_size(source: Source, budget: Budget) -> tuple[Capture, list[Trial]]:
+def _better_trace(
+    captured_at: Callable[[Size | None], tuple[Capture, Trials]], size: Size, budget: Budget
+) -> tuple[Capture, Trials]:
     """A trace holds one side of each `if` on the size, so it may matter which size is traced."""
-    step = planning.size_step(source)
-    if source.module is not None:
-        try:
-            captured, trials = _capture(source, planning.unremarkable_size(source, step), step)
-            if check("onnxruntime", file_bytes(captured.model), trials, budget).failure is None:
-                return captured, trials
-        except InputError:
-            log.info("tracing again at the model's own size")
-    return _capture(source, None, step)
+    with suppress(InputError):
+        captured, trials = captured_at(size)
+        synthetic = trials.only(*trials.held)
+        if check("onnxruntime", file_bytes(captured.model), synthetic, budget).failure is None:
+            return captured, trials
+    log.info("tracing again at the model's own size")
+    return captured_at(None)
 
 
 def _optimise(
     source: Source,
     captured: Capture,
-    trials: list[Trial],
+    trials: Trials,
     budget: Budget,
     runtimes: Sequence[str],
     file: Path | None,
@@ -132,15 +143,18 @@ def _optimise(
             log.warning("exporting without our %s, which is at fault: %s", stage, error.fault)
             continue
         errors = {result.target: result.error for result in results}
-        sizes = [str(trial) for trial in trials]
+        if undecided := [name for result in results for name in result.undecided]:
+            raise nothing_found(
+                f"the output {undecided[0]} rests on near ties for every input tried"
+            )
         before, after = Census.of(captured.model), Census.of(model)
-        report = GraphReport(_summed(applied), before, after, errors, sizes, skipped)
+        report = GraphReport(_summed(applied), before, after, errors, trials.shapes, skipped)
         return Portable(model, report, source, captured, trials, budget)
 
 
 def verify(
     model: ir.Model,
-    trials: Sequence[Trial],
+    trials: Trials,
     budget: Budget,
     targets: Sequence[str],
     file: Path | None,

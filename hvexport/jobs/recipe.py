@@ -11,6 +11,7 @@ from typing import Any, get_type_hints
 from hvexport.jobs.build_options import BuildOptions
 from hvexport.options import ModelOptions
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.labels import lists_names
 from hvexport.runtime.metrics import Budget
 from hvexport.runtime.records import from_json
 from hvexport.runtime.tensorrt_build import EngineOptions
@@ -130,7 +131,9 @@ def _parse(path: Path, data: dict[str, Any]) -> Recipe:
         if key in options:
             options[key] = table(**_checked(options[key], key))
     for key in _PATHS:
-        if isinstance(options.get(key), str):
+        if isinstance(options.get(key), str) and not (
+            key == "labels" and lists_names(options[key])
+        ):
             options[key] = _beside(path, options[key])
     if "precisions" in options:
         options["precision"] = options.pop("precisions")

@@ -1,38 +1,76 @@
-"""The inputs on which an export is verified: never the traced ones, and of every kind of size."""
+"""The inputs on which an export is verified: never the traced ones, and of every kind and size."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
-from hvexport.capture.program import Condition
+from hvexport.capture.sampling import Size, flatten_image
 from hvexport.capture.source import Source
-from hvexport.capture.trace import TRACING_SEED, Capture, Size, own_size, run_source
+from hvexport.capture.trace import TRACING_SEED, Capture, own_size, run_source
 from hvexport.graph.edit import Array
+from hvexport.jobs.trial_sizes import BATCHES, Sizes, cross_conditions, other_sizes
+from hvexport.runtime.dataset import Samples
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.metrics import nothing_found
+from hvexport.runtime.tensors import Feeds
+from hvexport.runtime.ties import Run
 
-BATCHES = (1, 2, 5)
-_BATCHES_SEARCHED = range(1, 257)
-_STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
-_MOST_EDGES = 8
+NOISE, FLAT, REAL = "", "with flat regions", "of the given images"
+_CONSTANT = "each output holds a single value"
+_FLAT_SEED = 500
+_LETTERBOXED_IMAGES = 4
 
 
 @dataclass(frozen=True)
 class Trial:
-    feeds: dict[str, Array]
-    expected: dict[str, Array]
-    sizes: dict[str, int]  # batch, height and width, as far as they are dynamic
+    feeds: Feeds
+    expected: Feeds
+    sizes: Sizes = field(default_factory=dict)
+    kind: str = NOISE
 
-    def __str__(self) -> str:
+    @property
+    def shapes(self) -> str:
         return ", ".join("x".join(map(str, array.shape)) for array in self.feeds.values())
 
+    def __str__(self) -> str:
+        return f"{self.shapes} {self.kind}".strip()
 
-def reference(source: Source, captured: Capture, feeds: Mapping[str, Array]) -> dict[str, Array]:
+
+@dataclass(frozen=True)
+class Trials:
+    """`held` stay in memory. `streamed` gives the trials on users' images, which may be many."""
+
+    held: Sequence[Trial]
+    reference: Run
+    scores: Sequence[str]
+    streamed: Callable[[], Iterable[Trial]] = tuple
+    notes: Sequence[str] = ()
+    sorts: bool = False
+    """Whether the graph has a top-k or NMS, which may put equal values in any order."""
+
+    def __iter__(self) -> Iterator[Trial]:
+        yield from self.held
+        yield from self.streamed()
+
+    def only(self, *trials: Trial) -> "Trials":
+        return replace(self, held=trials, streamed=tuple)
+
+    @property
+    def shapes(self) -> list[str]:
+        return list(dict.fromkeys(trial.shapes for trial in self.held))
+
+
+def reference(source: Source, captured: Capture, feeds: Mapping[str, Array]) -> Feeds:
     """The source's outputs, with the batch axis kept where `squeeze()` would take it."""
-    if not captured.keeps_batch or len(next(iter(feeds.values()))) != 1:
+    batched = [spec.name for spec in source.inputs if spec.batched]
+    if not captured.keeps_batch or not batched or len(feeds[batched[0]]) != 1:
         return run_source(source, dict(feeds))
     two, three = (
-        run_source(source, {name: np.repeat(array, copies, 0) for name, array in feeds.items()})
+        run_source(source, {**feeds, **{name: feeds[name].repeat(copies, 0) for name in batched}})
         for copies in (2, 3)
     )
     for name, array in two.items():
@@ -41,80 +79,101 @@ def reference(source: Source, captured: Capture, feeds: Mapping[str, Array]) -> 
     return two
 
 
-def size_step(source: Source) -> Size:
-    """The least amount by which the source lets its height and its width grow."""
-    height, width = own_size(source)
-    for step in (*((n, n) for n in _STEPS if n < min(height, width)), (height, width)):
+def real_inputs(source: Source, images: Samples | None) -> Iterator[Feeds]:
+    """The example arguments, unless they only show a shape, and then the user's images."""
+    examples = source.sampler.examples
+    if examples and all(examples[spec.name].shape == spec.shape for spec in source.inputs):
+        first = examples[source.inputs[0].name]
+        if first.size and first.min() != first.max():
+            yield examples
+    for feeds, _ in images.batches(source.batch) if images else ():
+        yield feeds
+
+
+def make_trials(
+    source: Source, captured: Capture, step: Size | None, images: Samples | None, most: int | None
+) -> Trials:
+    """`step` is from `size_step`, where the size is dynamic. `most` limits the real inputs."""
+    run, held, verified = partial(reference, source, captured), list[Trial](), list[Sizes]()
+
+    def add_trial(sizes: Sizes, required: bool = False) -> bool:
+        if sizes in verified:
+            return True
+        size = None if step is None else (sizes["height"], sizes["width"])
+        feeds = source.sample(TRACING_SEED + 1 + len(held), batch=sizes.get("batch"), size=size)
         try:
-            run_source(source, source.sample(0, size=(height + step[0], width + step[1])))
-        except InputError as error:
-            refusal = error
-        else:
-            return step
-    raise InputError(f"the size cannot be dynamic, since the model takes no other: {refusal}")
+            expected = run(feeds)
+        except InputError:
+            if required:
+                raise
+            return False  # a size that the model itself refuses
+        if any(array.dtype.kind == "f" and np.isnan(array).any() for array in expected.values()):
+            if not required:
+                return False
+            raise InputError("the model's own output holds NaN: check its weights and input size")
+        held.append(Trial(feeds, expected, sizes))
+        verified.append(sizes)
+        return True
 
-
-def unremarkable_size(source: Source, step: Size) -> Size:
-    """A size that no window is likely to divide, so that a trace takes the branches that pad."""
-    sides = zip(own_size(source), step, (37, 75), strict=True)
-    height, width = (side + -(-more // unit) * unit for side, unit, more in sides)
-    return height, width
-
-
-def make_trials(source: Source, captured: Capture, step: Size | None) -> list[Trial]:
-    """`step` is from `size_step`, where the size is dynamic."""
-    dynamic = source.options.batch == "dynamic"
-    usual = {"batch": BATCHES[0]} if dynamic else {}
+    usual = {"batch": BATCHES[0]} if source.options.batch == "dynamic" else {}
     if step is not None:
         usual["height"], usual["width"] = own_size(source)
-    plans = [usual]
-    if dynamic:
-        plans += [{**usual, "batch": batch} for batch in BATCHES[1:]]
-        plans += _edges(captured.conditions, usual, "batch", _BATCHES_SEARCHED)
-    required = len(plans)
-    if step is not None:
-        plans += _other_sizes(captured.conditions, usual, step)
+    add_trial(usual, required=True)
+    for feeds in source.sampler.flat(_FLAT_SEED, usual.get("batch"), source.preprocessing):
+        with suppress(InputError):  # the model itself may refuse, say, a mask that hides everything
+            held.append(Trial(feeds, run(feeds), usual, FLAT))
+    for batch in BATCHES if "batch" in usual else ():
+        add_trial(usual | {"batch": batch}, required=True)
+    for sizes in other_sizes(usual, step) if step else ():
+        add_trial(sizes)
+    notes = cross_conditions(captured.conditions, verified, step, add_trial)
 
-    trials: list[Trial] = []
-    for number, sizes in enumerate(plans):
-        if any(sizes == trial.sizes for trial in trials):
-            continue
-        size = None if step is None else (sizes["height"], sizes["width"])
-        feeds = source.sample(TRACING_SEED + 1 + number, batch=sizes.get("batch"), size=size)
-        try:
-            expected = reference(source, captured, feeds)
-        except InputError:
-            if number < required:
-                raise
-            continue  # a size that the model itself refuses
-        if any(array.dtype.kind == "f" and np.isnan(array).any() for array in expected.values()):
-            raise InputError("the model's own output holds NaN: check its weights and input size")
-        trials.append(Trial(feeds, expected, sizes))
-    return trials
+    def real_trials(count: int | None = most) -> Iterator[Trial]:
+        for number, feeds in enumerate(islice(real_inputs(source, images), count)):
+            yield Trial(feeds, run(feeds), usual, REAL)
+            if number < _LETTERBOXED_IMAGES and source.preprocessing:
+                name = source.inputs[0].name
+                boxed = feeds | {name: feeds[name].copy()}
+                flatten_image(boxed[name], source.preprocessing, letterbox=True)
+                yield Trial(boxed, run(boxed), usual, REAL)
 
-
-def _other_sizes(
-    conditions: list[Condition], usual: dict[str, int], step: Size
-) -> list[dict[str, int]]:
-    height, width = usual["height"], usual["width"]
-    moves = ((1, 1), (1, 2), (3, 0), (0, 5), (-1, -1), (-(height // step[0] // 2), 1))
-    plans = [
-        {**usual, "height": height + i * step[0], "width": width + j * step[1]} for i, j in moves
-    ]
-    for name, unit in zip(("height", "width"), step, strict=True):
-        side = usual[name]
-        sides = sorted(range(side % unit or unit, 4 * side + 1, unit), key=lambda n: abs(n - side))
-        plans += _edges(conditions, usual, name, sides)
-    return [plan for plan in plans if min(plan.values()) > 0]
+    notes += _require_findings(source, captured, held, real_trials(None))
+    sorts = any(
+        n.op_type in ("TopK", "NonMaxSuppression") for n in captured.model.graph.all_nodes()
+    )
+    return Trials(held, run, source.scores, real_trials, notes, sorts)
 
 
-def _edges(
-    conditions: list[Condition], usual: dict[str, int], name: str, sizes: Iterable[int]
-) -> list[dict[str, int]]:
-    """For each `if` on this size in the model's code, a size at which it goes the other way."""
-    plans = [{**usual, name: size} for size in sizes]
-    found: list[dict[str, int]] = []
-    for condition in conditions:
-        if condition.in_python and name in condition.axes and all(map(condition.holds, found)):
-            found += [plan for plan in plans if not condition.holds(plan)][:1]
-    return found[:_MOST_EDGES]
+def _require_findings(
+    source: Source, captured: Capture, held: list[Trial], real: Iterable[Trial]
+) -> list[str]:
+    """Outputs that are empty, or all one value, match whatever the graph computes.
+
+    Adds real inputs to `held` until that is no longer so, and returns a note or raises if it stays.
+    """
+    declared = zip(source.outputs, captured.model.graph.outputs, strict=True)
+    never_filled = {name for name, value in declared if 0 in (value.shape or ())}
+
+    def gap(trials: Sequence[Trial]) -> str | None:
+        values = {
+            name: [own for trial in trials if (own := trial.expected[name]).size]
+            for name in source.outputs
+        }
+        for name, arrays in values.items():
+            if not arrays and name not in never_filled:
+                return f"the output {name} is empty"
+        if all(
+            len({end for a in own for end in (a.min(), a.max())}) < 2 for own in values.values()
+        ):
+            return _CONSTANT
+        return None
+
+    remaining = iter(real)
+    while (found := gap(held)) and (trial := next(remaining, None)):
+        if gap([*held, trial]) != found:
+            held.append(trial)
+    if found == _CONSTANT and not source.trained:
+        return [f"{found} for every input tried, so the comparison says little"]
+    if found:
+        raise nothing_found(f"{found} for every input tried")
+    return []

@@ -8,11 +8,13 @@ import numpy as np
 
 from hvexport.graph.edit import Array
 from hvexport.jobs.variants import GRAPH, Variant, Workshop
+from hvexport.runtime.contention import BUSY, is_busy
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.metrics import Comparison, score_output
+from hvexport.runtime.metrics import Comparison
 from hvexport.runtime.progress import log
 from hvexport.runtime.sessions import Session, SessionError
 from hvexport.runtime.tensors import Feeds
+from hvexport.runtime.ties import settle_ties
 from hvexport.runtime.timing import race
 from hvexport.targets import Form, Target
 
@@ -29,6 +31,10 @@ class _Contender(NamedTuple):
     variant: Variant
     session: Session
     handicap: float  # on its latency, for its error
+
+
+class _BusyError(Exception):
+    """Other work is using the cores, so the default configuration stays."""
 
 
 class Tuner:
@@ -51,7 +57,10 @@ class Tuner:
         changes = [{knob: value} for knob in tuned for value in knobs[knob][1:]]
         if changes:
             log.info("tuning %s/%s", target.name, precision)
-            first = self._fastest(first, changes)
+            try:
+                first = self._fastest(first, changes)
+            except _BusyError:
+                self.workshop.notes.append(f"{BUSY}, so {target.name}/{precision} was not tuned")
         return self._within_budget(first)
 
     def _replay(
@@ -67,6 +76,7 @@ class Tuner:
     def _fastest(self, first: Variant, changes: list[dict[str, Any]]) -> Variant:
         """Races each change against the best so far, so that only two models are ever loaded."""
         seen: set[tuple[str, str]] = set()
+        self._require_quiet()
         best = self._contender(first, seen)
         for change in changes:
             form = {**(best.variant if best else first).form, **change}
@@ -86,7 +96,7 @@ class Tuner:
             return None
         seen.add(mark)
         try:
-            session = self._open(variant)
+            session = self._open(variant, timed=True)
             strain, _ = self._strains(variant, session, _PHOTOS_TO_COMPARE)
         except SessionError as error:
             log.info("%s does not run: %s", dict(variant.form), error)
@@ -100,10 +110,15 @@ class Tuner:
         feeds = self._examples[0][0]
         calls = {i: partial(own.session.run, feeds) for i, own in enumerate((rival, best))}
         new, old = race(calls, _SECONDS_A_RACE[self.options.effort]).values()
+        self._require_quiet()
         # Round by round, since the machine's speed drifts between rounds.
         ratios = np.divide(new.round_ms, old.round_ms) * rival.handicap / best.handicap
         # The usual forms are good ones, so a change must win in most rounds, not by luck.
         return bool(np.median(ratios) < _WORTH_A_CHANGE and np.percentile(ratios, 80) < 1)
+
+    def _require_quiet(self) -> None:
+        if is_busy(self.options.threads):
+            raise _BusyError
 
     def _within_budget(self, variant: Variant) -> Variant:
         """Returns the worst layers to float, step by step, until the budget holds."""
@@ -116,7 +131,9 @@ class Tuner:
             return variant
         best, least = variant, math.inf
         while True:
-            strain = max(self._strains(variant, self._open(variant), _PHOTOS_TO_SEARCH))
+            strain = max(
+                self._strains(variant, self._open(variant, timed=False), _PHOTOS_TO_SEARCH)
+            )
             if strain < least:
                 best, least = variant, strain
             if strain <= _ROOM or (safer := make(variant.retreat + 1)) is None:
@@ -124,24 +141,29 @@ class Tuner:
             log.info("%s/%s: returning layers to float", variant.target.name, variant.precision)
             variant = safer
 
-    def _open(self, variant: Variant) -> Session:
-        return variant.target.open_for_tuning(variant.draft, self.options.threads, variant.settings)
+    def _open(self, variant: Variant, timed: bool) -> Session:
+        return variant.target.open_for_tuning(
+            variant.draft, self.options.threads, variant.settings, timed
+        )
 
     def _strains(self, variant: Variant, session: Session, photos: int) -> tuple[float, float]:
         """The shares that a variant uses of the budget for error, and of that for agreement."""
-        budget, comparison = self.options.budget, Comparison(classes=False)
+        budget, comparison = self.options.budget, Comparison(self.source.scores)
+        name = self.source.scores[0] if self.source.scores and self.source.trained else None
         scores: list[Array] = []
         for feeds, expected in self._examples[: -(-photos // self.evidence.batch)]:
             got = session.run(feeds)
+            if variant.precision == "fp32":
+                got = settle_ties(
+                    got, expected, feeds, self.workshop.portable.reference, budget.fp32_error
+                ).outputs
             comparison.add(got, expected)
-            if self.source.classes and self.source.trained and (name := score_output(expected)):
-                scores.append(got[name])
-        error = comparison.verdict(variant.precision, budget).error
-        strain = error / max(budget.max_error(variant.precision), 1e-12)
-        if not scores or not math.isfinite(error):
+            scores += [np.atleast_2d(got[name])] if name else []
+        strain = comparison.budget_used(variant.precision, budget)
+        if name is None or not math.isfinite(strain):
             return strain, 0.0
         got_scores = np.concatenate(scores)
-        reference = np.concatenate([own[score_output(own) or ""] for _, own in self._examples])
+        reference = np.concatenate([np.atleast_2d(own[name]) for _, own in self._examples])
         changed = expected_changes(got_scores, reference)
         return strain, changed / max(1 - budget.min_agreement, 1e-12)
 

@@ -14,12 +14,13 @@ from hvexport.graph.edit import KEY, module_of
 from hvexport.graph.layers import layers
 from hvexport.graph.shapes import infer_shapes
 from hvexport.jobs.build_options import BuildOptions
-from hvexport.jobs.evidence import Evidence
+from hvexport.jobs.evidence import Evidence, probe_input
 from hvexport.jobs.portable import Portable
 from hvexport.quantize.calibration import Calibration, Techniques, calibrate
 from hvexport.quantize.half import LIMITS, magnitudes, to_half
 from hvexport.quantize.placement import Placement, placements
 from hvexport.quantize.plan import Integers
+from hvexport.quantize.probe import check_probe, probe_activations
 from hvexport.quantize.table import restore
 from hvexport.runtime.errors import CheckFailed
 from hvexport.runtime.manifest import LayerRecord
@@ -89,6 +90,11 @@ class Workshop:
         model, evidence = self.portable.model, self.evidence
         if evidence.table is not None:
             calibration, unknown = restore(evidence.table, model)
+            if evidence.table.probe:
+                feeds = probe_input(self.portable.source)
+                check_probe(
+                    evidence.table.probe, probe_activations(model, calibration.sites, feeds)
+                )
             if self.options.exact_activations:
                 calibration.stand_ins.clear()
             self.notes.append(
@@ -111,6 +117,7 @@ class Workshop:
             track(evidence.batches(), "calibrating", total),
             list(evidence.batches(4 * probes)),
             Techniques(self.options.ranges, stand_ins=not self.options.exact_activations),  # type: ignore[arg-type]
+            self.portable.source.scores,
         )
 
     def knobs(self, target: Target, precision: str) -> dict[str, tuple[Any, ...]]:

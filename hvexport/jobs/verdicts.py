@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Mapping
 
-from hvexport.jobs.frames import as_frames
+from hvexport.jobs.frames import as_frames, frame_trials
 from hvexport.jobs.locate import first_divergence
+from hvexport.jobs.parity import check_session
+from hvexport.jobs.trials import FLAT, REAL, Trial
 from hvexport.jobs.variants import Workshop
+from hvexport.quantize.probe import STALE_TABLE_HINT
 from hvexport.runtime.bundle import Sample
 from hvexport.runtime.judging import compare
 from hvexport.runtime.manifest import Candidate
-from hvexport.runtime.metrics import judge
+from hvexport.runtime.metrics import judge, too_few_note
 from hvexport.runtime.parity import stored_parity
 from hvexport.runtime.progress import log
 from hvexport.runtime.sessions import Session, SessionError
 from hvexport.runtime.tensors import Feeds
 from hvexport.targets import TARGETS
 
-_STORED_SEED = 100
+STORED_NOISE = 4
+_STORED_SEED, _STORED_BYTES = 100, 32 << 20
 # An approximation's error on synthetic inputs varies, but not by this much with their size.
 _SPREAD_OVER_SIZES = 4
 
@@ -26,22 +30,39 @@ class Judge:
     def __init__(self, workshop: Workshop) -> None:
         self.workshop, self.options = workshop, workshop.options
         self.portable, self.source = workshop.portable, workshop.portable.source
-        inputs = [self.source.sample(_STORED_SEED, batch=workshop.evidence.batch)]
-        inputs += [trial.feeds for trial in self.portable.trials]
+        trials = self.portable.trials
+        # A regression's channels show their deviation only from one sample to the next.
+        seeds = range(1 if set(self.source.outputs) <= set(self.source.scores) else STORED_NOISE)
+        noise = (self.source.sample(_STORED_SEED + n, batch=self.source.batch) for n in seeds)
+        held = [Trial(feeds, trials.reference(feeds)) for feeds in noise]
+        self.trials = trials.only(*held, *(trial for trial in trials.held if trial.kind != REAL))
+        if self.options.uint8_input and self.source.preprocessing:
+            self.trials = frame_trials(self.trials, self.source.preprocessing)
         # Synthetic, because a bundle gets passed around and users' photos may be private.
-        self.stored: list[Sample] = [(self.as_given(x), self.reference(x)) for x in inputs]
+        self.stored: list[Sample] = []
+        size = 0
+        for trial in self.trials.held:
+            own = sum(array.nbytes for array in (*trial.feeds.values(), *trial.expected.values()))
+            tied = trials.sorts and trial.kind == FLAT
+            if len(self.stored) < len(held) or (size + own <= _STORED_BYTES and not tied):
+                self.stored.append((trial.feeds, trial.expected))
+                size += own
+        if empty := [
+            n for n in self.source.outputs if not any(own[n].size for _, own in self.stored)
+        ]:
+            workshop.notes.append(
+                f"{empty[0]} is empty for the stored inputs, so `bench` and `load` cannot check it "
+                "on a device: run `hvexport verify --val` there"
+            )
 
     def as_given(self, feeds: Feeds) -> Feeds:
         """Float inputs, as the bundle's models take them."""
-        return self._both(feeds)[0]
-
-    def reference(self, feeds: Feeds) -> Feeds:
-        return self.portable.reference(self._both(feeds)[1])
-
-    def _both(self, feeds: Feeds) -> tuple[Feeds, Feeds]:
         if self.options.uint8_input and self.source.preprocessing:
             return as_frames(feeds, self.source.preprocessing)
-        return feeds, feeds
+        return feeds
+
+    def reference(self, feeds: Feeds) -> Feeds:
+        return self.trials.reference(self.as_given(feeds))
 
     def give_verdicts(self, candidates: list[Candidate], sessions: Mapping[str, Session]) -> None:
         evidence, live = self.workshop.evidence, dict[str, Candidate]()
@@ -54,18 +75,30 @@ class Judge:
                 live[candidate.key] = candidate
         runs = {key: self._run(sessions[key]) for key in live}
         real = evidence.photos_to_judge and self.source.trained
+        budget = self.options.budget
         classes = real and self.source.classes is not None
         log.info("judging %d candidates on %d inputs", len(runs), len(evidence.judging))
         found = compare(
-            self.reference, runs, evidence.judging, evidence.batch, evidence.labels, classes
+            self.reference,
+            runs,
+            evidence.judging,
+            evidence.batch,
+            exact={key: budget.fp32_error for key, c in live.items() if c.precision == "fp32"},
+            scores=self.source.scores,
+            classes=classes,
+            labels=evidence.labels,
         )
         for key, candidate in live.items():
-            accuracy = found[key].verdict(candidate.precision, self.options.budget)
+            accuracy = found[key].verdict(candidate.precision, budget)
             if self.source.trained and not real and candidate.precision != "fp32":
-                # Synthetic images say nothing of a trained model's accuracy, but do show a NaN.
+                # Synthetic images say little of a trained model's accuracy, but do show a ruin.
                 candidate.checked = "unchecked"
-                if accuracy.error < float("inf"):
+                if accuracy.error < _gross_error(candidate, budget.max_error(candidate.precision)):
                     continue
+                if evidence.table is not None and candidate.precision == "int8":
+                    accuracy.failures.append(STALE_TABLE_HINT)
+            elif candidate.precision != "fp32" and (note := too_few_note(accuracy, budget)):
+                self.workshop.notes.append(note)
             candidate.accuracy = accuracy
             if not accuracy.passed:
                 candidate.rejected = "; ".join(accuracy.failures)
@@ -96,19 +129,26 @@ class Judge:
         return lambda feeds: session.run(self.as_given(feeds))
 
     def _fault_on_stored(self, candidate: Candidate, session: Session) -> str | None:
-        """The stored inputs have every batch and image size that the export was verified at."""
-        budget, precision = self.options.budget, candidate.precision
-        found = [
-            judge(session.run(feeds), expected, precision, budget, classes=False)
-            for feeds, expected in self.stored
-        ]
+        """The trials have every batch and image size that the export was verified at."""
+        budget, precision, trials = self.options.budget, candidate.precision, self.trials
         if precision == "fp32":
-            return next((accuracy.failures[0] for accuracy in found if accuracy.failures), None)
-        candidate.stored_error = stored_parity(session, candidate, self.stored, budget).error
-        shapes = [", ".join(str(x.shape) for x in feeds.values()) for feeds, _ in self.stored]
-        checked = list(zip(found, shapes, strict=True))
-        usual = max(accuracy.error for accuracy, shape in checked if shape == shapes[0])
-        for accuracy, shape in checked:
+            failure = check_session(candidate.target, session, trials, budget).failure
+            return failure and failure.removeprefix("output ")
+        parity = stored_parity(session, candidate, self.stored, budget, trials.scores)
+        candidate.stored_error = parity.error
+        checked = [
+            (judge(session.run(t.feeds), t.expected, precision, budget, trials.scores), t.shapes)
+            for t in trials.held
+        ]
+        usual = max(accuracy.error for accuracy, shapes in checked if shapes == checked[0][1])
+        for accuracy, shapes in checked:
             if accuracy.failures and accuracy.error > _SPREAD_OVER_SIZES * usual:
-                return f"at input {shape}, {accuracy.failures[0]}"
+                return f"at input {shapes}, {accuracy.failures[0]}"
         return None
+
+
+def _gross_error(candidate: Candidate, limit: float) -> float:
+    """Synthetic images may triple the error that calibration saw, but not much more."""
+    squares = [(layer.error or 0) ** 2 for layer in candidate.layers if layer.precision == "int8"]
+    expected = sum(squares) ** 0.5 if squares else limit
+    return max(limit, min(6 * expected, max(3 * limit, 0.6)))

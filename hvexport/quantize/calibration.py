@@ -93,10 +93,15 @@ class Calibration:
 
 
 def calibrate(
-    model: ir.Model, batches: Iterable[Feeds], probes: Sequence[Feeds], techniques: Techniques
+    model: ir.Model,
+    batches: Iterable[Feeds],
+    probes: Sequence[Feeds],
+    techniques: Techniques,
+    scores: Sequence[str],
 ) -> Calibration:
     """`batches` are read once. The first quarter of `probes` is run once for every site and
-    stand-in, to rank them, and all of them a few times for the sites that matter most."""
+    stand-in, to rank them, and all of them a few times for the sites that matter most. `scores`
+    names the outputs that hold class scores."""
     sites = {site.key: site for site in find_sites(model.graph)}
     calibration = Calibration(model, sites, {}, techniques=techniques)
     if not sites:
@@ -106,7 +111,7 @@ def calibrate(
     few = -(-len(probes) // 4)
     if activations:
         calibration.activations = {activation.key: activation for activation in activations}
-        calibration.stand_ins = _stand_ins(model, activations, counts, probes[:few])
+        calibration.stand_ins = _stand_ins(model, activations, counts, probes[:few], scores)
     calibration.moments = {key: found.moments for key, found in statistics.items()}
 
     def trial(keys: Collection[str], criterion: Criterion, count: int) -> dict[str, _Trial]:
@@ -116,7 +121,7 @@ def calibrate(
         summaries = dict(zip(keys, side_by_side(summary, keys), strict=True))
         best = {key: min(own.unsigned, key=lambda e: e.noise) for key, own in summaries.items()}
         plan = replace(calibration, summaries=summaries, _rounded={}).plan(best, paired=True)
-        errors = site_errors(model, plan, probes[:count])
+        errors = site_errors(model, plan, probes[:count], scores)
         return {key: _Trial(errors[key], summaries[key], best[key].noise) for key in summaries}
 
     log.info("choosing ranges for %d tensors, and ranking them", len(sites))
@@ -140,6 +145,7 @@ def _stand_ins(
     activations: list[Activation],
     counts: Mapping[str, Array],
     probes: Sequence[Feeds],
+    scores: Sequence[str],
 ) -> dict[str, list[StandIn]]:
     log.info("fitting cheaper curves to %d activations", len(activations))
     fitted = {
@@ -150,5 +156,5 @@ def _stand_ins(
         ]
         for own in activations
     }
-    errors = stand_in_errors(model, fitted, probes)
+    errors = stand_in_errors(model, fitted, probes, scores)
     return {key: [replace(s, error=errors[key, s]) for s in own] for key, own in fitted.items()}

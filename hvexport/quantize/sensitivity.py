@@ -8,11 +8,12 @@ from typing import IO, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Emitter, quantize_and_back, redirect
+from hvexport.graph.edit import Emitter, operands, quantize_and_back, redirect
 from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.quantize.activations import StandIn, find_activations
 from hvexport.quantize.plan import RoundedSite, equalised, planned_sites
 from hvexport.runtime.memory import release_memory
+from hvexport.runtime.output_error import OutputError
 from hvexport.runtime.progress import track
 
 Key = TypeVar("Key", bound=Hashable)
@@ -23,7 +24,10 @@ Places = dict[Key, list[str | None]]
 
 
 def site_errors(
-    model: ir.Model, plan: Mapping[str, RoundedSite], batches: Sequence[Feeds]
+    model: ir.Model,
+    plan: Mapping[str, RoundedSite],
+    batches: Sequence[Feeds],
+    scores: Sequence[str],
 ) -> dict[str, float]:
     def quantized(copy: ir.Model) -> dict[str, Rough]:
         found = {}
@@ -40,11 +44,14 @@ def site_errors(
             }
         return found
 
-    return _output_errors(model, quantized, batches, "ranking layers")
+    return _output_errors(model, quantized, batches, scores, "ranking layers")
 
 
 def stand_in_errors(
-    model: ir.Model, stand_ins: Mapping[str, Sequence[StandIn]], batches: Sequence[Feeds]
+    model: ir.Model,
+    stand_ins: Mapping[str, Sequence[StandIn]],
+    batches: Sequence[Feeds],
+    scores: Sequence[str],
 ) -> dict[tuple[str, StandIn], float]:
     def imitated(copy: ir.Model) -> dict[tuple[str, StandIn], Rough]:
         return {
@@ -53,13 +60,14 @@ def stand_in_errors(
             for stand_in in stand_ins.get(own.key, ())
         }
 
-    return _output_errors(model, imitated, batches, "ranking activations")
+    return _output_errors(model, imitated, batches, scores, "ranking activations")
 
 
 def _output_errors(
     model: ir.Model,
     approximate: Callable[[ir.Model], dict[Key, Rough]],
     batches: Sequence[Feeds],
+    scores: Sequence[str],
     activity: str,
 ) -> dict[Key, float]:
     """For each approximation, the squared relative error of the worst output with it alone.
@@ -72,34 +80,50 @@ def _output_errors(
         places = _write_local_errors(model.clone(), approximate, batches, errors)
         release_memory()
         errors.seek(0)
-        return _propagated(model, places, track(batches, activity), errors)
+        return _propagated(model, places, track(batches, activity), scores, errors)
 
 
 def _propagated(
-    model: ir.Model, places: Places[Key], batches: Iterable[Feeds], errors: IO[bytes]
+    model: ir.Model,
+    places: Places[Key],
+    batches: Iterable[Feeds],
+    scores: Sequence[str],
+    errors: IO[bytes],
 ) -> dict[Key, float]:
     probed = model.clone()
     inlets = _inlets(probed, {name for names in places.values() for name in names})
-    outputs = [value for value in probed.graph.outputs if value.dtype == ir.DataType.FLOAT]
+    outputs = _smooth_outputs(probed.graph)
     run = Evaluator(probed, outputs)
     release_memory()
     silent = {name: np.zeros((), np.float32) for name in inlets.values()}
-    squares = {key: np.zeros(len(outputs)) for key in places}
-    norms = np.full(len(outputs), 1e-30)
+    found = {key: [OutputError(value.name in scores) for value in outputs] for key in places}
     for feeds in batches:
         state = run.state({**feeds, **silent})
         clean = [np.nan_to_num(array, posinf=0, neginf=0) for array in run.values(state)]
-        norms += [np.square(array).sum() for array in clean]
         for key, names in places.items():
             noise = {inlets[name]: pickle.load(errors) for name in names}
             noisy = run.values(run.state(noise, state))
-            squares[key] += [
-                np.square(np.nan_to_num(got, posinf=0, neginf=0) - right).sum()
-                if got.shape == right.shape
-                else norm
-                for got, right, norm in zip(noisy, clean, norms, strict=True)
-            ]
-    return {key: float((square / norms).max(initial=0)) for key, square in squares.items()}
+            for error, got, right in zip(found[key], noisy, clean, strict=True):
+                # An output of another length counts as wholly lost.
+                got = got if got.shape == right.shape else np.zeros_like(right)
+                error.add(np.nan_to_num(got, posinf=0, neginf=0), right)
+    return {key: max((e.value() for e in own), default=0.0) ** 2 for key, own in found.items()}
+
+
+def _smooth_outputs(graph: ir.Graph) -> list[ir.Value]:
+    """The float outputs, and in place of a label map or a mask the floats that decide it."""
+    found, seen, pending = [], set[ir.Value](), list(graph.outputs)
+    while pending:
+        value = pending.pop(0)
+        node = value.producer()
+        if value in seen or node is None or node.op_type in ("Shape", "Size"):
+            continue
+        seen.add(value)
+        if value.dtype == ir.DataType.FLOAT:
+            found.append(value)
+        else:
+            pending += operands(node)
+    return found
 
 
 def _write_local_errors(

@@ -26,7 +26,9 @@ def simulate(file: Path, threads: int | None = None) -> Session:
         draft = Draft(_in_fp32(ir.from_proto(onnx.load(file))), Path(scratch))
         release_memory()
         settings = {"graph_optimization_level": "ORT_DISABLE_ALL"}
-        return open_session("onnxruntime", draft.path, threads=threads, settings=settings)
+        return open_session(
+            "onnxruntime", draft.path, threads=threads, settings=settings, timed=False
+        )
 
 
 def _in_fp32(model: ir.Model) -> ir.Model:

@@ -16,12 +16,13 @@ from hvexport.quantize.activations import StandIn, find_activations
 from hvexport.quantize.calibration import Calibration
 from hvexport.quantize.curves import CURVES, lower_bounds
 from hvexport.quantize.encodings import WIDTH_STEPS, Encoding, OutputBounds, Summary
+from hvexport.quantize.probe import Probe
 from hvexport.quantize.ranges import Range
 from hvexport.quantize.sites import Site, find_sites
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.records import from_json, read_versioned, significant, to_json
 
-FORMAT, FORMAT_VERSION = "hvexport-calibration", 1
+FORMAT, FORMAT_VERSION = "hvexport-calibration", 2
 
 _Row = tuple[float, bool, float, float, float]  # an encoding: strength, shifted, low, high, noise
 
@@ -53,15 +54,18 @@ class Table:
     layers: dict[str, _Entry]
     retreats: dict[str, int] = field(default_factory=dict)
     activations: dict[str, _Curves] = field(default_factory=dict)
+    probe: Probe | None = None
 
 
 def table_text(
-    calibration: Calibration, model: str, weights_hash: str, scaling: list[float]
+    calibration: Calibration, model: str, weights_hash: str, scaling: list[float], probe: Probe
 ) -> str:
     """One line a layer or activation. `scaling` is the preprocessing's mean and deviation."""
     entries = {key: _entry(calibration, key) for key in calibration.sites}
     curves = {key: _curves(calibration, key) for key in calibration.stand_ins}
-    table = to_json(Table(model, weights_hash, scaling, entries, calibration.retreats, curves))
+    table = to_json(
+        Table(model, weights_hash, scaling, entries, calibration.retreats, curves, probe)
+    )
     parts = {name: table.pop(name) for name in ("layers", "activations")}
     text = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION} | table)[:-1]
     for name, part in parts.items():

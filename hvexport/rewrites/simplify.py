@@ -8,6 +8,7 @@ from onnx_ir.passes import common
 from hvexport.graph.edit import fresh_name, module_of, operands
 from hvexport.graph.layers import name_layers
 from hvexport.graph.shapes import dims
+from hvexport.rewrites.selections import drop_settled_selections
 
 _SKIPPED = [
     # These write operators that are not standard, or not in our opset.
@@ -26,6 +27,7 @@ def simplify(model: ir.Model) -> int:
     proto, _ = onnxsim.simplify(ir.to_proto(model), skipped_optimizers=_SKIPPED, certify=False)
     model.graph = _detached(proto)
     _restore(before, model.graph)
+    drop_settled_selections(model)
     return max(len(before) - len(model.graph), 1)
 
 
@@ -33,7 +35,8 @@ def tidy(model: ir.Model) -> int:
     """Shares equal constants and equal nodes, and drops what is unused."""
     before = len(model.graph)
     common.RemoveUnusedNodesPass()(model)
-    if not any(value.is_initializer() for value in model.graph.outputs):  # or it warns of them
+    outputs = (value for graph in model.graphs() for value in graph.outputs)
+    if not any(value.is_initializer() for value in outputs):  # or it warns of them
         common.DeduplicateInitializersPass(size_limit=1 << 20)(model)
     common.CommonSubexpressionEliminationPass()(model)
     return before - len(model.graph)

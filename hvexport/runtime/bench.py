@@ -10,10 +10,11 @@ import numpy as np
 
 from hvexport.runtime.availability import portable, runnable
 from hvexport.runtime.bundle import PORTABLE, Bundle
+from hvexport.runtime.contention import BUSY, is_busy
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.flags import DEFAULT_SECONDS, MAX_BATCH
 from hvexport.runtime.machine import thermals, this_machine, usable_cores
-from hvexport.runtime.manifest import Candidate
+from hvexport.runtime.manifest import Candidate, default_candidate
 from hvexport.runtime.memory import release_memory
 from hvexport.runtime.parity import stored_parity
 from hvexport.runtime.probe import probe
@@ -84,7 +85,9 @@ class _Bench:
             taking_part = [c for c in baselines + kept if not turn or c.target != "tensorrt"]
             taking_part.sort(key=lambda candidate: list(self.here.devices).index(candidate.target))
             entrants = [self._enter(candidate, threads) for candidate in taking_part]
+            self.result.busy |= is_busy(threads)
             timed = [pair for batch in self.batches for pair in self._time(entrants, batch)]
+            self.result.busy |= is_busy(threads)
             for entrant in entrants:
                 entrant.session = None  # before a profile's process opens the model again
             release_memory()
@@ -98,7 +101,8 @@ class _Bench:
 
     def _feeds(self, batch: int) -> dict[str, Array]:
         feeds = dict(self.samples[0][0])
-        dynamic = [s.name for s in self.manifest.inputs if s.shape and isinstance(s.shape[0], str)]
+        batched = (spec for spec in self.manifest.inputs if spec.batched and spec.shape)
+        dynamic = [spec.name for spec in batched if isinstance(spec.shape[0], str)]
         if not dynamic and batch != self.manifest.batch:
             raise InputError(
                 f"the bundle is fixed at batch {self.manifest.batch}: "
@@ -128,7 +132,9 @@ class _Bench:
             device = self.here.devices[candidate.target]
             session, file = self.bundle.open_file(candidate, record.threads, device)
             record.load_s, record.facts = time.perf_counter() - start, session.facts
-            parity = stored_parity(session, candidate, self.samples, self.manifest.budget)
+            parity = stored_parity(
+                session, candidate, self.samples, self.manifest.budget, self.manifest.stored_scores
+            )
         except SessionError as error:
             record.failures = [str(error)]
             return _Entrant(candidate, record)
@@ -179,21 +185,38 @@ class _Bench:
             self.result.notes.append(f"no {target} candidate passes on this machine")
             return
         best, latency = min(timed, key=lambda pair: pair[1].p50_ms)
+        if self.result.busy and target != "tensorrt":
+            name = self._default(target, {m.candidate for m, _ in timed}).name
+            best, latency = max(
+                (pair for pair in timed if pair[0].candidate == name),
+                key=lambda pair: pair[0].threads or 0,
+            )
         too_close = [
             other.candidate
             for other, its_latency in timed
             if other is not best and other.threads == best.threads
-            if not clearly_faster(latency, its_latency)
+            if self.result.busy or not clearly_faster(latency, its_latency)
         ]
         device = self.here.devices[target]
         self.result.fastest[target] = Choice(
             best.candidate, best.threads, device, latency.p50_ms, too_close
         )
 
+    def _default(self, target: str, passing: set[str]) -> Candidate:
+        """The candidate that is selected now, unless it fails here."""
+        own = [item for item in self.bundle.candidates([target]) if item.name in passing]
+        return next(filter(self.manifest.is_selected, own), None) or default_candidate(own)
+
     def _note_conditions(self) -> None:
         result, before = self.result, self.result.thermals_before
         after = result.thermals_after = thermals()
-        if any(item.latency and item.latency.noisy for item in result.measurements):
+        if result.busy:
+            for item in result.measurements:
+                item.speedup = None
+            result.notes.append(
+                f"{BUSY}, so these timings rank nothing: run this again on a quiet machine"
+            )
+        elif any(item.latency and item.latency.noisy for item in result.measurements):
             result.notes.append(
                 "too noisy to rank close candidates: stop other work, or raise --seconds"
             )

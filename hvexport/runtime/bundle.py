@@ -5,7 +5,9 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.manifest import Candidate, Manifest
+from hvexport.runtime.manifest import FORMAT_VERSION, Candidate, Manifest
 from hvexport.runtime.metrics import PRECISIONS
+from hvexport.runtime.migrations import upgrade_bundle
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import dumps, from_json, read_versioned, to_json, write_whole
 from hvexport.runtime.sessions import (
@@ -26,7 +29,7 @@ from hvexport.runtime.sessions import (
     open_session,
 )
 
-FORMAT, FORMAT_VERSION = "hvexport-bundle", 1
+FORMAT = "hvexport-bundle"
 MANIFEST, PORTABLE, STORED, BENCH = "bundle.json", "model.onnx", "reference.npz", "bench.pyz"
 TABLE = "calibration.json"
 
@@ -50,9 +53,11 @@ class Bundle:
             fault = f"has no {MANIFEST}" if self.folder.exists() else "does not exist"
             raise InputError(f"{folder} {fault}: name a folder written by `hvexport build`")
         data = read_versioned(where, FORMAT, FORMAT_VERSION)
-        self.manifest = from_json(Manifest, data, str(where))
+        digest = data.pop("digest", None)
+        intact = digest == _digest(data)
+        self.manifest = from_json(Manifest, upgrade_bundle(data) if intact else data, str(where))
         check_manifest(self.manifest, self.folder)
-        if data.pop("digest", None) != _digest(data):
+        if not intact:
             raise InputError(f"{where} was edited, and no longer matches its hash: {_CURE}")
 
     def path(self, name: str) -> Path:
@@ -61,7 +66,7 @@ class Bundle:
         if name not in self._intact:
             if not path.is_file():
                 raise InputError(f"{path} is missing: {_CURE}")
-            if file_hash(path) != self.manifest.hashes.get(name):
+            if not _matches(path, self.manifest.hashes.get(name)):
                 raise InputError(f"{path} is truncated or edited, by its hash: {_CURE}")
             self._intact.add(name)
         return path
@@ -88,12 +93,20 @@ class Bundle:
         return found
 
     def open(
-        self, candidate: Candidate, threads: int | None = None, device: str | None = None
+        self,
+        candidate: Candidate,
+        threads: int | None = None,
+        device: str | None = None,
+        timed: bool = True,
     ) -> Session:
-        return self.open_file(candidate, threads, device)[0]
+        return self.open_file(candidate, threads, device, timed)[0]
 
     def open_file(
-        self, candidate: Candidate, threads: int | None = None, device: str | None = None
+        self,
+        candidate: Candidate,
+        threads: int | None = None,
+        device: str | None = None,
+        timed: bool = True,
     ) -> tuple[Session, Path]:
         """The session, and the file it came from: the newest engine that fits, else the model."""
         paths = [self.path(name) for name in candidate.files]
@@ -103,6 +116,7 @@ class Bundle:
             threads=threads,
             settings=candidate.settings,
             device=device,
+            timed=timed,
         )
         for engine in (path for path in reversed(paths) if path.suffix == ".engine"):
             try:
@@ -124,18 +138,39 @@ class Bundle:
             ]
 
     def add_file(self, name: str, content: bytes) -> None:
-        """Write a new file, which becomes part of the bundle at the next `save`."""
+        """Write a new file. Call this while `editing`."""
         write_whole(inside(self.folder, name), content)
         self.manifest.hashes[name] = hashlib.sha256(content).hexdigest()
 
-    def save(self) -> None:
-        if Bundle(self.folder).manifest.build_id != self.manifest.build_id:
-            raise InputError(f"{self.folder} was rebuilt in the meantime: run this again")
-        write_manifest(self.manifest, self.folder)
+    @contextmanager
+    def editing(self) -> Iterator[Manifest]:
+        """The manifest as it is now, saved on leaving. Another editor waits for its turn."""
+        with _locked(self.folder):
+            current = Bundle(self.folder).manifest
+            if current.build_id != self.manifest.build_id:
+                raise InputError(f"{self.folder} was rebuilt in the meantime: run this again")
+            self.manifest = current
+            yield current
+            write_manifest(current, self.folder)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    if sys.platform == "win32":  # which cannot lock a folder
+        yield
+        return
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
-    header = {"format": FORMAT, "format_version": FORMAT_VERSION}
+    header = {"format": FORMAT, "format_version": manifest.format_version}
     data = header | to_json(manifest)
     write_whole(folder / MANIFEST, dumps(data | {"digest": _digest(data)}).encode())
 
@@ -180,6 +215,17 @@ def file_hash(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def _matches(path: Path, expected: str | None) -> bool:
+    """Git may check a text file out with other line endings, which is no edit."""
+    if file_hash(path) == expected:
+        return True
+    if path.suffix not in (".xml", ".json"):
+        return False
+    unix = path.read_bytes().replace(b"\r\n", b"\n")
+    texts = (unix, unix.replace(b"\n", b"\r\n"))
+    return any(hashlib.sha256(text).hexdigest() == expected for text in texts)
 
 
 def _digest(data: object) -> str:

@@ -69,9 +69,13 @@ def _explain(error: BaseException) -> tuple[str, int]:
 
 
 class _ProgressHandler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._stream = sys.stderr  # tracing redirects it, to silence PyTorch
+
     def emit(self, record: logging.LogRecord) -> None:
-        start = CLEAR_LINE * sys.stderr.isatty() + "warning: " * (record.levelno > logging.INFO)
-        print(start + printable(record.getMessage()), file=sys.stderr, flush=True)
+        start = CLEAR_LINE * self._stream.isatty() + "warning: " * (record.levelno > logging.INFO)
+        print(start + printable(record.getMessage()), file=self._stream, flush=True)
 
 
 @contextlib.contextmanager

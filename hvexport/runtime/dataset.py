@@ -4,15 +4,16 @@ import hashlib
 import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, overload
 
 import numpy as np
 
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.image_lists import IMAGE_SUFFIXES, read_image_list
 from hvexport.runtime.images import Preprocessing
-from hvexport.runtime.labels import IMAGE_SUFFIXES, class_indices, read_photo_list
+from hvexport.runtime.labels import class_indices, folder_labels
 from hvexport.runtime.tensors import TENSOR_SUFFIXES, Feeds, InputSpec, Spool, tensor_file_rows
 
 SampleSource: TypeAlias = "str | Path | Samples | Iterable[Any]"
@@ -30,17 +31,21 @@ class Item(Protocol):
 
 @dataclass(frozen=True)
 class PhotoFile:
+    """The image goes to each of `specs`. `others` holds any remaining inputs."""
+
     path: Path
     label: str | None
-    spec: InputSpec
+    specs: tuple[InputSpec, ...]
     preprocessing: Preprocessing
+    others: Feeds = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
         return str(self.path)
 
     def load(self) -> Feeds:
-        return {self.spec.name: self.spec.from_photo(self.path, self.preprocessing)}
+        image = self.specs[0].from_photo(self.path, self.preprocessing)
+        return {spec.name: image for spec in self.specs} | self.others
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,11 @@ class Samples(Sequence[Feeds]):
 
     items: tuple[Item, ...]
     labels_are_folders: bool = False
+    label_doubt: str | None = None
+    """Why the labels are ambiguous. It is an error only where labels are needed."""
+    one_hot_columns: Sequence[str] = ()
+    unbatched: Sequence[str] = ()
+    """The inputs with no batch axis. A batch takes these from its first sample."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -72,10 +82,9 @@ class Samples(Sequence[Feeds]):
         for start in range(0, len(self), size):
             group = list(self[start : start + size])
             full = group + group[-1:] * (size - len(group))
-            yield (
-                {name: np.concatenate([one[name] for one in full]) for name in full[0]},
-                len(group),
-            )
+            batched = (name for name in full[0] if name not in self.unbatched)
+            stacks = {name: np.concatenate([one[name] for one in full]) for name in batched}
+            yield full[0] | stacks, len(group)
 
     def shuffled(self, seed: int = 0) -> "Samples":
         """In a seeded order, so that a slice draws on every class."""
@@ -96,7 +105,10 @@ class Samples(Sequence[Feeds]):
         labels = [item.label for item in self.items if item.label is not None]
         if not labels:
             return None
-        indices = class_indices(labels, classes, names, strict=not self.labels_are_folders)
+        if self.label_doubt:
+            raise InputError(self.label_doubt)
+        strict = not self.labels_are_folders
+        indices = class_indices(labels, classes, names, strict, self.one_hot_columns)
         if indices is not None and len(labels) < len(self):
             stray = next(item for item in self.items if item.label is None)
             raise InputError(f"{stray.name} has no label but others do: put it in a class folder")
@@ -113,44 +125,73 @@ def _digest(item: Item, by_file: bool) -> bytes:
 
 
 def open_samples(
-    source: SampleSource, inputs: Sequence[InputSpec], preprocessing: Preprocessing | None
+    source: SampleSource,
+    inputs: Sequence[InputSpec],
+    preprocessing: Preprocessing | None,
+    class_names: Sequence[str] | None = None,
+    others: Feeds | None = None,
 ) -> Samples:
     """Samples for a model with these `inputs`.
 
     `source` is a folder, a photo, a `path label` list, a .npy or .npz file, an array, or an
-    iterable of photos, arrays, feeds or `(input, label)` pairs, alone or in batches.
+    iterable of photos, arrays, feeds or `(input, label)` pairs, alone or in batches. `others` is
+    one sample, which supplies the inputs that an image file cannot.
     """
     if isinstance(source, Samples):
         return source
-    if not isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike):
+        samples = _from_path(Path(source).expanduser(), inputs, preprocessing, class_names, others)
+    else:
         spool = Spool(inputs, preprocessing)
         for entry in [source] if hasattr(source, "shape") or isinstance(source, dict) else source:
             spool.add(entry)
         if not spool.rows:
             raise InputError("the iterable gave no samples (a generator can be read only once)")
-        return Samples(tuple(spool.rows))
-    path = Path(source).expanduser()
+        samples = Samples(tuple(spool.rows))
+    if preprocessing and inputs[0].dtype != "uint8":
+        for item in samples.items:
+            if not isinstance(item, PhotoFile):
+                preprocessing.check_tensor(item.load()[inputs[0].name], item.name)
+    return replace(samples, unbatched=tuple(spec.name for spec in inputs if not spec.batched))
+
+
+def _from_path(
+    path: Path,
+    inputs: Sequence[InputSpec],
+    preprocessing: Preprocessing | None,
+    class_names: Sequence[str] | None,
+    others: Feeds | None,
+) -> Samples:
     if not path.exists():
         raise InputError(f"there is no file or folder {path}")
+    samples = Samples((), labels_are_folders=path.is_dir())
     if path.is_dir():
         files = find_files(path, IMAGE_SUFFIXES) or find_files(path, TENSOR_SUFFIXES)
         if not files:
             raise InputError(f"{path} holds no images (JPEG, PNG...) and no .npy or .npz tensors")
-        labels = _folder_labels([file.relative_to(path).parts[:-1] for file in files])
+        labels, doubt = folder_labels([f.relative_to(path).parts[:-1] for f in files], class_names)
+        samples = replace(samples, label_doubt=doubt and f"in {path}, {doubt}")
     elif path.suffix.lower() in IMAGE_SUFFIXES + TENSOR_SUFFIXES:
         files, labels = [path], [None]
     else:
-        files, listed = read_photo_list(path)
-        labels = [*listed] if listed else [None] * len(files)
+        listed = read_image_list(path)
+        files, labels = listed.images, [None] * len(listed.images)
+        labels = [*listed.labels] if listed.labels else labels
+        samples = replace(samples, one_hot_columns=listed.one_hot_columns)
+    # The images of a list, as detectors take them, are alike. A stereo pair is not one image.
+    first = inputs[0]
+    alike = (s for s in inputs[1:] if not s.batched and replace(s, name=first.name) == first)
+    specs = (first, *alike)
+    rest = {s.name: others[s.name] for s in inputs if s not in specs} if others else {}
     items: list[Item] = []
     for file, label in zip(files, labels, strict=True):
         if file.suffix.lower() in TENSOR_SUFFIXES:
             items += tensor_file_rows(file, inputs, label)
-        elif preprocessing is None or len(inputs) != 1:
+        elif preprocessing is None or len(specs) + len(rest) != len(inputs):
             raise InputError(f"{path}: this model's input is not one photo; give .npz tensors")
         else:
-            items.append(PhotoFile(file, label, inputs[0], preprocessing))
-    return Samples(tuple(items), labels_are_folders=path.is_dir())
+            items.append(PhotoFile(file, label, specs, preprocessing, rest))
+    return replace(samples, items=tuple(items))
 
 
 def find_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[Path]:
@@ -172,11 +213,3 @@ def find_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list
             if name.lower().endswith(suffixes) and not name.startswith(".")
         ]
     return found
-
-
-def _folder_labels(folders: list[tuple[str, ...]]) -> list[str | None]:
-    """The first level of folders at which the files part ways."""
-    depth = max(map(len, folders))
-    forks = (level for level in range(depth) if len({f[: level + 1] for f in folders}) > 1)
-    level = next(forks, max(depth - 1, 0))
-    return [parts[level] if level < len(parts) else None for parts in folders]

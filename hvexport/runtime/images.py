@@ -100,6 +100,33 @@ class Preprocessing:
         pixels = np.moveaxis(frames, -1, -3).astype(np.float32, order="C")
         return np.asarray((pixels / np.float32(255) - mean) / std)
 
+    @property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """What black and white become, each shaped (C, 1, 1)."""
+        frames = np.array([0, 255], np.uint8).reshape(2, 1, 1, 1).repeat(len(self.mean), -1)
+        black, white = self.normalise(frames)
+        return black, white
+
+    def check_tensor(self, tensor: np.ndarray, origin: str) -> None:
+        """Refuses a float (..., C, H, W) tensor that no image can become."""
+        black, white = self.bounds
+        overshoot = (white - black) / 10  # bicubic resizing in float rings past both ends
+        outside = ((tensor < black - overshoot) | (tensor > white + overshoot)).mean()
+        low, high, levels = float(tensor.min()), float(tensor.max()), tensor * 255
+        unnormalised = bool(
+            black.max() < -0.5 <= 0 <= low
+            and low + 0.25 < high <= 1
+            and np.allclose(levels, levels.round(), atol=1e-3)
+            and len(np.unique(levels)) > 8
+        )
+        if outside > 0.05 + 2 / tensor.size**0.5 or unnormalised:
+            raise InputError(
+                f"{origin} holds values from {low:.3g} to {high:.3g}"
+                f"{', in steps of 1/255' * unnormalised}, and the stated preprocessing ({self}) "
+                f"gives {black.min():.3g} to {white.max():.3g}. Tensors must be preprocessed "
+                "already: normalise them, or give the --mean and --std that the model expects"
+            )
+
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         """Each case rounds as timm and torchvision do, since one pixel shifts the whole crop."""
         to_height, to_width = (max(1, math.floor(side / self.crop)) for side in self.size)

@@ -1,19 +1,17 @@
 """Running several models against one reference over a set of samples."""
 
-from collections.abc import Callable, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Mapping, Sequence
 
 from hvexport.runtime.dataset import Samples
 from hvexport.runtime.metrics import Comparison
 from hvexport.runtime.progress import track
 from hvexport.runtime.sessions import Array
 from hvexport.runtime.tensors import Feeds
-
-Run = Callable[[Feeds], Feeds]
+from hvexport.runtime.ties import Run, settle_ties
 
 # Each runtime takes this many samples in a row: a switch costs time while threads wind down.
 _CHUNK = 32
+_CHUNK_BYTES = 1 << 28
 
 
 def compare(
@@ -21,25 +19,35 @@ def compare(
     runs: Mapping[str, Run],
     samples: Samples,
     batch: int,
-    labels: Array | None,
+    *,
+    exact: Mapping[str, float],
+    scores: Sequence[str],
     classes: bool,
+    labels: Array | None,
 ) -> dict[str, Comparison]:
-    comparisons = {key: Comparison(classes) for key in runs}
-    step = batch * max(_CHUNK // batch, 1)
-    for start in track(range(0, len(samples), step), f"judging, {step} samples at a time"):
-        batches = list(samples[start : start + step].batches(batch))
-        expected = _outputs(reference, batches, batch)
-        truth = None if labels is None else labels[start : start + step]
+    """`exact` gives the tolerance of each run in FP32, whose near ties do not count as errors."""
+    comparisons = {key: Comparison(scores, classes) for key in runs}
+    chunk: list[tuple[Feeds, Feeds, int, Array | None]] = []
+    done, size = 0, 0
+    for feeds, real in track(samples.batches(batch), "validating", -(-len(samples) // batch)):
+        truth = None if labels is None else labels[done : done + real]
+        chunk.append((feeds, reference(feeds), real, truth))
+        done, size = done + real, size + sum(array.nbytes for array in chunk[-1][1].values())
+        if len(chunk) * batch < _CHUNK and size < _CHUNK_BYTES and done < len(samples):
+            continue
         for key, run in runs.items():
-            comparisons[key].add(_outputs(run, batches, batch), expected, truth)
+            for inputs, expected, count, truth in chunk:
+                got = run(inputs)
+                if key in exact:
+                    got = settle_ties(got, expected, inputs, reference, exact[key]).outputs
+                pair = (_real_rows(outputs, count, batch) for outputs in (got, expected))
+                comparisons[key].add(next(pair), next(pair), truth, count)
+        chunk, size = [], 0
     return comparisons
 
 
-def _outputs(run: Run, batches: Sequence[tuple[Feeds, int]], batch: int) -> Feeds:
-    """Joined along the first axis, without the rows that only filled up the last batch."""
-    parts: dict[str, list[Array]] = {}
-    for feeds, real in batches:
-        for name, value in run(feeds).items():
-            kept = value[:real] if value.shape[:1] == (batch,) else value.ravel()
-            parts.setdefault(name, []).append(kept)
-    return {name: np.concatenate(values) for name, values in parts.items()}
+def _real_rows(outputs: Feeds, real: int, batch: int) -> Feeds:
+    """Without the rows that only filled up the last batch."""
+    if real == batch:
+        return outputs
+    return {name: x[:real] if x.shape[:1] == (batch,) else x for name, x in outputs.items()}

@@ -1,10 +1,10 @@
-"""Class names, `path label` lists, and the class index that each photo's label means."""
+"""Class names, and the class index that each image's label means."""
 
-import csv
 import json
 import pkgutil
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,22 +13,15 @@ import numpy as np
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
-)
-_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
-# A path ends at its extension, so it may hold spaces and commas without quotes.
-_ROW = re.compile(
-    rf"""[\s,;]*(?P<path>"(?:[^"]|"")+?(?:{_SUFFIX})\s*"|.+?(?:{_SUFFIX}))"""
-    r"(?:\s*(?P<separator>[,;|\s])\s*(?P<label>.*))?",
+_WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(ing)?|val(id|idation)?|test(ing)?|dev|eval(uation)?|calib(ration)?|holdout"
+    r"|fold|split)(set)?(?![a-z])",
     re.IGNORECASE,
 )
-_WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
-_MAX_LINE = 4096
 
 
-def _read_lines(path: Path) -> list[str]:
+def read_lines(path: Path) -> list[str]:
     try:
         return path.read_text(encoding="utf-8-sig").splitlines()
     except OSError as error:
@@ -37,62 +30,75 @@ def _read_lines(path: Path) -> list[str]:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
 
 
+def lists_names(given: str | Path) -> bool:
+    """Whether this is the names themselves, as `cat,dog` is, and not a file's path."""
+    files = (".txt", ".json", ".csv", ".names")
+    return isinstance(given, str) and "," in given and not given.lower().endswith(files)
+
+
 def read_class_names(given: str | Path) -> tuple[str, ...]:
     """From `cat,dog`, a file with one name a line, or JSON: a list, or a map of index and name."""
     path = Path(given)
-    if isinstance(given, str) and "," in given and path.suffix not in (".txt", ".json"):
-        names = given.split(",")
+    if lists_names(given):
+        names = str(given).split(",")
     elif path.suffix.lower() == ".json":
-        names = _json_names(json.loads("\n".join(_read_lines(path))))
+        names = _json_names(json.loads("\n".join(read_lines(path))))
     else:
-        names = "\n".join(_read_lines(path)).strip().splitlines()
+        names = "\n".join(read_lines(path)).strip().splitlines()
     if not names or not all(name.strip() for name in names):
         raise InputError(f"{given} has an empty class name: give one for each class, in order")
     return tuple(name.strip() for name in names)
 
 
 def _json_names(data: object) -> list[str]:
+    if isinstance(data, dict) and "id2label" in data:  # a Hugging Face configuration
+        data = data["id2label"]
     if isinstance(data, dict) and all(isinstance(index, int) for index in data.values()):
         data = {index: name for name, index in data.items()}
     if isinstance(data, dict):
         by_index = {str(index): name for index, name in data.items()}
         data = [by_index.get(str(index)) for index in range(len(data))]
+    if isinstance(data, list) and all(map(_is_id_and_name, data)):
+        data = [name for _, name in data]
     if not isinstance(data, list) or not all(isinstance(name, str) for name in data):
         raise ValueError("it must hold a list of names, or a map between names and 0, 1, 2...")
     return data
 
 
-def read_photo_list(path: Path) -> tuple[list[Path], list[str] | None]:
-    """The photos that a list names, relative to its own folder, and their labels if it has any."""
-    photos: list[Path] = []
-    labels: list[str] = []
-    for number, line in enumerate(_read_lines(path), 1):
-        where, line = f"{path}, line {number}", line.rstrip()
-        if not line.strip(' \t,;"') or line.startswith("#"):
-            continue
-        if len(line) > _MAX_LINE or not (row := _ROW.fullmatch(line)):
-            if photos or re.search(_SUFFIX, line, re.IGNORECASE):
-                raise InputError(f"{where}: write `PATH LABEL`, with an image's path first")
-            continue  # a title or a header
-        name = _cell(row["path"], "\0").replace("\\", "/")
-        photo = path.parent / name
-        if not photo.is_file():
-            raise InputError(
-                f"{where}: there is no {photo}. The path comes first on a line, and starts at "
-                "the list's folder"
+def _is_id_and_name(entry: object) -> bool:
+    """As in `imagenet_class_index.json`: `["n01440764", "tench"]`."""
+    return isinstance(entry, list) and len(entry) == 2 and bool(_WORDNET_ID.match(str(entry[0])))
+
+
+def folder_labels(
+    folders: Sequence[tuple[str, ...]], names: Sequence[str] | None
+) -> tuple[list[str | None], str | None]:
+    """Each file's label, from the folders that it lies in, and any reason to doubt the labels.
+
+    They are the level of folders that is named like the model's classes. Failing that, they are
+    the first level at which the files part ways, unless it holds splits such as `train` and `val`.
+    """
+    depth = max(map(len, folders))
+    levels = [[parts[n] if n < len(parts) else None for parts in folders] for n in range(depth)]
+    known = {_spelling(name) for name in names or ()}
+    for level in levels:
+        if all(name is not None and _spelling(name) in known for name in set(level)):
+            return level, None
+    levels = [level for level in levels if not all(map(_SPLIT.search, filter(None, set(level))))]
+    forks = [level for level in levels if len(set(level)) > 1]
+    if not forks:
+        return levels[-1] if levels else [None] * len(folders), None
+    outer = forks[0]
+    for inner in forks[1:]:
+        pairs = {pair for pair in zip(outer, inner, strict=True) if pair[1] is not None}
+        parents = Counter(name for _, name in pairs)
+        if sum(count > 1 for count in parents.values()) > 1:
+            first, second = (", ".join(sorted(filter(None, set(n)))[:3]) for n in (outer, inner))
+            return outer, (
+                f"the classes could be the folders {first} or, inside them, {second}: give the "
+                "class names with --labels, or name one of the outer folders"
             )
-        photos.append(photo)
-        separator = row["separator"] or " "
-        labels.append(_cell(row["label"] or "", "\t" if separator.isspace() else separator))
-        if bool(labels[-1]) != bool(labels[0]):
-            raise InputError(f"{where}: give a label on every line, or on none")
-    if not photos:
-        raise InputError(f"{path} names no images: write `PATH LABEL` on each line")
-    return photos, labels if labels[0] else None
-
-
-def _cell(text: str, separator: str) -> str:
-    return next(iter(next(csv.reader([text], delimiter=separator))), "").strip()
+    return outer, None
 
 
 def imagenet_ids() -> list[str]:
@@ -101,7 +107,11 @@ def imagenet_ids() -> list[str]:
 
 
 def class_indices(
-    labels: Sequence[str], classes: int, names: Sequence[str] | None, strict: bool
+    labels: Sequence[str],
+    classes: int,
+    names: Sequence[str] | None,
+    strict: bool,
+    columns: Sequence[str] = (),
 ) -> np.ndarray | None:
     """Each label's index among a model's `classes` outputs, by the first reading that fits all.
 
@@ -111,9 +121,9 @@ def class_indices(
     4. Alphabetical order, if there are as many labels as classes and none is a known name.
 
     If none fits, labels that were given as such (`strict`) are an error. Folders may be no classes
-    at all, so they are an error only when some of them are.
+    at all, so they are an error only when some of them are. `columns` are those of a one-hot table.
     """
-    distinct = sorted(set(labels))
+    distinct = sorted({*labels, *columns})
     by_name: dict[str, int | None] = {}
     for index, name in enumerate(names or ()):
         # ImageNet has two classes called crane: such a name means neither.
@@ -128,9 +138,16 @@ def class_indices(
     # Numbers from 1 up may have been sorted as numbers or as text: "10" comes before "2" in text.
     two_orders = all(map(str.isdecimal, distinct)) and distinct != sorted(distinct, key=int)
     if len(distinct) == classes and not two_orders and set(named.values()) == {None}:
+        if columns and list(columns) != distinct and None in readings[2].values():
+            raise InputError(
+                f"the model's classes could be in the columns' order ({', '.join(columns[:5])}) or "
+                "in alphabetical order: give the class names with --labels"
+            )
         readings.append({label: index for index, label in enumerate(distinct)})
     for reading in readings:
         if None not in reading.values():
+            if reading is readings[2] and not strict:
+                _check_numbered_folders(distinct, classes, bool(names))
             if two_orders and not strict and reading is not named and len(distinct) == classes:
                 log.warning(
                     "Folder names are taken as class indices. If training sorted them as text "
@@ -147,6 +164,23 @@ def class_indices(
         raise InputError(f"{problem}. Label by index from 0, or give class names with --labels")
     log.warning("No top-1, since the folders are %s. Give class names with --labels", problem)
     return None
+
+
+def _check_numbered_folders(folders: Sequence[str], classes: int, has_names: bool) -> None:
+    """With a class missing, a folder's number need not be its index."""
+    if len(folders) == classes or classes == 1000:  # ImageNet's indices are the usual ones
+        return
+    padded = len({len(name) for name in folders}) == 1 and len(folders[0]) >= len(str(classes - 1))
+    if min(map(float, folders)) > 0:
+        doubt = "they may count from 0 or from 1"
+    elif classes > 10 and not padded and not has_names:
+        doubt = "training may have sorted them as numbers or as text (0, 1, 10, 2...)"
+    else:
+        return
+    raise InputError(
+        f"{len(folders)} numbered folders stand for {classes} classes, and {doubt}: give all the "
+        "class names, in the model's order, with --labels"
+    )
 
 
 def _index(label: str, classes: int) -> int | None:

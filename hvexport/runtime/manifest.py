@@ -1,5 +1,6 @@
 """What `bundle.json` holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from hvexport.runtime.timing import Latency
 
 Checked = Literal["run", "simulated", "unchecked"]
 
+FORMAT_VERSION = 2
 BASELINE = "baseline"
 """Why a bundle does not keep the plain export: it is timed only to compare with."""
 
@@ -29,6 +31,8 @@ class TensorSpec:
     name: str
     shape: list[int | str]
     dtype: str = "float32"
+    batched: bool = True
+    """Whether an input's first axis is the batch."""
 
 
 @dataclass
@@ -128,6 +132,11 @@ class Manifest:
     candidates: list[Candidate] = field(default_factory=list)
     selected: dict[str, Selection] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    scores: list[str] = field(default_factory=list)
+    """The outputs that hold class scores. Agreement, top-1 and `predict` read the first."""
+    busy: bool = False
+    """Whether other work disturbed the build's timings, which then decided nothing."""
+    format_version: int = FORMAT_VERSION
     build_id: str = ""
     hashes: dict[str, str] = field(default_factory=dict)
     """The SHA-256 of each file. Publishing fills in these last two."""
@@ -138,9 +147,14 @@ class Manifest:
 
     @property
     def batch(self) -> int:
-        """The size of the first input's first axis; 1 where that is dynamic."""
-        size = (self.inputs[0].shape or [1])[0]
+        """The size of the batch axis; 1 where that is dynamic, or where there is none."""
+        size = next((spec.shape[0] for spec in self.inputs if spec.batched and spec.shape), 1)
         return size if isinstance(size, int) else 1
+
+    @property
+    def stored_scores(self) -> list[str]:
+        """The outputs that `stored_error` measures as class scores: in version 1, all of them."""
+        return self.scores if self.format_version > 1 else [spec.name for spec in self.outputs]
 
     @property
     def kept(self) -> list[Candidate]:
@@ -153,3 +167,9 @@ class Manifest:
     def is_selected(self, candidate: Candidate) -> bool:
         selection = self.selected.get(candidate.target)
         return selection is not None and selection.candidate == candidate.name
+
+
+def default_candidate(candidates: Sequence[Candidate]) -> Candidate:
+    """The usual winner on a CPU, for when no timing can be trusted."""
+    order = ("int8", "fp32", "bf16", "mixed", "fp16")
+    return min(candidates, key=lambda candidate: order.index(candidate.shown_precision))

@@ -1,13 +1,13 @@
 """Judging a model's outputs against the reference's. Rates are fractions, never percentages."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.output_error import OutputError
 from hvexport.runtime.sessions import Array
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8")
@@ -60,30 +60,17 @@ class Accuracy:
         return not self.failures
 
 
-def relative_error(got: Array, expected: Array) -> float:
-    """|got - expected| / |expected| in the 2-norm; infinite for a NaN or another shape."""
-    return _ratio(*_squares(got, expected))
-
-
-def score_output(outputs: Mapping[str, Array]) -> str | None:
-    """The output that holds class scores: the first float matrix of two or more columns."""
-    for name, value in outputs.items():
-        if value.ndim == 2 and value.shape[1] > 1 and value.dtype.kind == "f":
-            return name
-    return None
-
-
 class Comparison:
     """Compares outputs batch by batch, keeping only sums and counts.
 
-    Pass `classes=False` where the top class means nothing: for untrained weights, embeddings,
-    or a handful of inputs. No agreement or top-1 is then given.
+    `scores` names the outputs that hold class scores. With `classes`, agreement and top-1 are
+    taken from the first of them. Leave it off where the top class means nothing, as it does for
+    untrained weights or synthetic inputs.
     """
 
-    def __init__(self, classes: bool = True) -> None:
-        self._classes = classes
-        self._squares: dict[str, Array] = defaultdict(lambda: np.zeros(2))
-        self._faults: dict[str, str] = {}
+    def __init__(self, scores: Sequence[str] = (), classes: bool = False) -> None:
+        self._scores, self._classes = scores, classes
+        self._outputs: dict[str, OutputError] = {}
         self._samples = 0
         self._agreed: list[bool] = []
         self._right: list[bool] = []
@@ -94,56 +81,83 @@ class Comparison:
         got: Mapping[str, Array],
         expected: Mapping[str, Array],
         labels: Sequence[int] | Array | None = None,
+        samples: int = 1,
     ) -> None:
         for name, reference in expected.items():
-            squares = _squares(got[name], reference) if name in got else (math.inf, 1.0)
-            self._squares[name] += squares
-            if not math.isfinite(squares[0]):
-                self._faults[name] = _fault(got.get(name), reference)
-        self._samples += len(np.atleast_1d(next(iter(expected.values()))))
-        scores = score_output(expected) if self._classes else None
-        if scores is None or scores in self._faults:
+            error = self._outputs.setdefault(name, OutputError(name in self._scores))
+            error.add(got.get(name), reference)
+        self._samples += samples
+        if not self._classes or not self._scores or self._outputs[self._scores[0]].fault:
             return
-        reference, answers = expected[scores], got[scores].argmax(1)
+        reference, scores = (np.atleast_2d(own[self._scores[0]]) for own in (expected, got))
+        answers = scores.argmax(1)
         # By score, not by index, so that either of two tied classes agrees.
         self._agreed += (reference[np.arange(len(answers)), answers] == reference.max(1)).tolist()
         if labels is not None:
             self._right += (answers == np.asarray(labels)).tolist()
             self._reference_right += (reference.argmax(1) == np.asarray(labels)).tolist()
 
-    def verdict(self, precision: str, budget: Budget) -> Accuracy:
-        errors = {name: _ratio(*squares) for name, squares in self._squares.items()}
-        limit = budget.max_error(precision)
-        failures = [
-            f"{name} {self._faults.get(name, f'has error {error:.3g}, over {limit:g}')}"
-            for name, error in errors.items()
-            if error > limit
+    @property
+    def empty_outputs(self) -> list[str]:
+        return [
+            name for name, output in self._outputs.items() if not (output.count or output.fault)
         ]
-        agreement = top1 = reference_top1 = loss = interval = None
-        if self._agreed and not self._faults:
-            agreement = float(np.mean(self._agreed))
-            if agreement < budget.min_agreement:
-                failures.append(f"agreement is {agreement:.1%}, under {budget.min_agreement:.1%}")
-        if self._right and not self._faults:
-            right, reference_right = np.array(self._right), np.array(self._reference_right)
-            top1, reference_top1 = float(right.mean()), float(reference_right.mean())
-            lost, won = int((reference_right & ~right).sum()), int((right & ~reference_right).sum())
-            loss, interval = (lost - won) / len(right), paired_interval(lost, won, len(right))
-            if loss > budget.max_top1_loss:
-                failures.append(
-                    f"top-1 falls {100 * loss:.2f} points, over {100 * budget.max_top1_loss:g}"
-                )
-        return Accuracy(
-            max(errors.values()),
-            self._samples,
-            errors,
-            agreement,
-            top1,
-            reference_top1,
-            loss,
-            interval,
-            failures,
+
+    def budget_used(self, precision: str, budget: Budget) -> float:
+        """The worst output's error, as a share of its limit."""
+        return max(
+            output.value(precision) / max(_limit(output, precision, budget), 1e-12)
+            for output in self._outputs.values()
         )
+
+    def verdict(self, precision: str, budget: Budget) -> Accuracy:
+        errors = {name: output.value(precision) for name, output in self._outputs.items()}
+        failures = [
+            f"{name} {failure}"
+            for name, output in self._outputs.items()
+            if (failure := _failure(output, errors[name], precision, budget))
+        ]
+        accuracy = Accuracy(max(errors.values()), self._samples, errors, failures=failures)
+        if not self._agreed or any(output.fault for output in self._outputs.values()):
+            return accuracy
+        agreement = float(np.mean(self._agreed))
+        if agreement < budget.min_agreement and self._agreed.count(False) > 1:
+            failures.append(f"agreement is {agreement:.1%}, under {budget.min_agreement:.1%}")
+        if not self._right:
+            return replace(accuracy, agreement=agreement)
+        right, reference_right = np.array(self._right), np.array(self._reference_right)
+        lost, won = int((reference_right & ~right).sum()), int((right & ~reference_right).sum())
+        loss = (lost - won) / len(right)
+        if loss > budget.max_top1_loss and lost - won > 1:
+            failures.append(
+                f"top-1 falls {100 * loss:.2f} points, over {100 * budget.max_top1_loss:g}"
+            )
+        return replace(
+            accuracy,
+            agreement=agreement,
+            top1=float(right.mean()),
+            reference_top1=float(reference_right.mean()),
+            top1_loss=loss,
+            top1_loss_interval=paired_interval(lost, won, len(right)),
+        )
+
+
+def _limit(output: OutputError, precision: str, budget: Budget) -> float:
+    """Each value of an integer output is an answer, so the limit on agreement applies to it."""
+    if output.is_discrete and precision != "fp32":
+        return 1 - budget.min_agreement
+    return budget.max_error(precision)
+
+
+def _failure(output: OutputError, error: float, precision: str, budget: Budget) -> str | None:
+    limit = _limit(output, precision, budget)
+    if output.fault or error <= limit:
+        return output.fault
+    if not output.is_discrete:
+        return f"has error {error:.3g}, over {limit:g}"
+    if output.differing == 1 and precision != "fp32":
+        return None
+    return f"differs in {100 * error:.3g}% of its values, over {100 * limit:.3g}%"
 
 
 def judge(
@@ -151,14 +165,38 @@ def judge(
     expected: Mapping[str, Array],
     precision: str,
     budget: Budget,
-    *,
-    labels: Sequence[int] | Array | None = None,
-    classes: bool = True,
+    scores: Sequence[str] = (),
 ) -> Accuracy:
-    """The verdict on one batch of outputs. See `Comparison` for several."""
-    comparison = Comparison(classes)
-    comparison.add(got, expected, labels)
+    """The errors of one batch of outputs. See `Comparison` for several, and for agreement."""
+    comparison = Comparison(scores)
+    comparison.add(got, expected)
     return comparison.verdict(precision, budget)
+
+
+def nothing_found(fact: str) -> InputError:
+    """A comparison of empty outputs could not have failed, and so verifies nothing."""
+    return InputError(
+        f"{fact}, so nothing can be verified: give --val with images on which the model finds "
+        "something"
+    )
+
+
+def too_few_note(accuracy: Accuracy, budget: Budget) -> str | None:
+    """A warning for a validation set on which one image weighs more than a limit allows."""
+    limits = {}
+    if accuracy.agreement is not None:
+        limits[f"agreement of {budget.min_agreement:.1%}"] = 1 - budget.min_agreement
+    if accuracy.top1 is not None:
+        limits[f"a top-1 loss of {budget.max_top1_loss:.1%}"] = budget.max_top1_loss
+    for name, limit in limits.items():
+        needed = math.ceil(round(1 / limit, 6)) if limit else math.inf
+        if accuracy.samples < needed:
+            hint = f": give {needed} or more" if limit else ""
+            return (
+                f"{accuracy.samples} images are too few to tell {name} from one changed answer, "
+                f"which is allowed{hint}"
+            )
+    return None
 
 
 def paired_interval(lost: int, won: int, total: int) -> tuple[float, float]:
@@ -167,31 +205,3 @@ def paired_interval(lost: int, won: int, total: int) -> tuple[float, float]:
     centre = p_lost - p_won
     margin = _Z95 * math.sqrt((p_lost + p_won - centre**2) / (total + 2))
     return max(centre - margin, -1.0), min(centre + margin, 1.0)
-
-
-def _squares(got: Array, expected: Array) -> tuple[float, float]:
-    """The squared norms of the difference and of the reference."""
-    if got.shape != expected.shape:
-        return math.inf, 1.0
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
-    masked = np.isinf(expected)
-    if masked.any():  # a masked score is right when it is the same infinity
-        keep = ~(masked & (got == expected))
-        got, expected = got[keep], expected[keep]
-    # Not np.dot: BLAS threads would go on spinning under the next timed run.
-    difference = float(np.square(got - expected).sum())
-    if not math.isfinite(difference):
-        return math.inf, 1.0
-    return difference, float(np.square(expected).sum())
-
-
-def _ratio(difference: float, reference: float) -> float:
-    return math.sqrt(difference / (reference or 1.0))  # absolute where the reference is all zero
-
-
-def _fault(got: Array | None, expected: Array) -> str:
-    if got is None:
-        return "is missing"
-    if got.shape != expected.shape:
-        return f"has shape {got.shape}, not {expected.shape}"
-    return "holds NaN or infinity"

@@ -15,7 +15,7 @@ from hvexport.runtime.machine import this_machine
 from hvexport.runtime.manifest import Candidate, Manifest, TensorSpec
 from hvexport.runtime.parity import stored_parity
 from hvexport.runtime.sessions import Array, Session
-from hvexport.runtime.tensors import InputSpec
+from hvexport.runtime.tensors import InputSpec, converts_exactly
 
 
 class Model:
@@ -32,7 +32,8 @@ class Model:
         self._dtype = np.dtype(first.dtype)
         self._known_shape: tuple[int, ...] | None = None
         batch = first.shape[:1]
-        splits = len(manifest.inputs) == 1 and all(o.shape[:1] == batch for o in manifest.outputs)
+        alone = len(manifest.inputs) == 1 and first.batched
+        splits = alone and all(o.shape[:1] == batch for o in manifest.outputs)
         self.fixed_batch = batch[0] if splits and batch and isinstance(batch[0], int) else None
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
@@ -66,7 +67,10 @@ class Model:
         """The model's input for image files or Pillow images. Needs Pillow."""
         if self.preprocessing is None or len(self.manifest.inputs) > 1:
             raise InputError("this model's input is not one image: call it with your own arrays")
-        spec = InputSpec(self.manifest.inputs[0].name, (), self._dtype.name)
+        first = self.manifest.inputs[0]
+        if len(photos) > 1 and not first.batched:
+            raise InputError("this model's input has no batch axis: give one image at a time")
+        spec = InputSpec(first.name, (), first.dtype, first.batched)
         try:
             return np.concatenate([spec.from_photo(photo, self.preprocessing) for photo in photos])
         except ImportError as error:
@@ -82,7 +86,8 @@ class Model:
             for wanted, size in zip(spec.shape[free:], array.shape[free:], strict=True)
         )
         # Pixels cast to float, or floats to pixels, would run and give nonsense.
-        if not fits or not array.size or array.dtype.kind != dtype.kind:
+        empty = spec.batched and not array.size
+        if not fits or empty or not converts_exactly(array, dtype):
             raise InputError(
                 f"input {spec.name} must be {spec.dtype} {spec.shape}, not {array.dtype} "
                 f"{list(array.shape)}; `preprocess(image)` makes one from an image"
@@ -120,7 +125,9 @@ def load(
             device = device or selection.device
     session = opened.open(chosen, threads, device)
     if not proven:
-        parity = stored_parity(session, chosen, opened.samples(), manifest.budget)
+        parity = stored_parity(
+            session, chosen, opened.samples(), manifest.budget, manifest.stored_scores
+        )
         if not parity.passed:
             raise CheckFailed(
                 f"{chosen.key} gives wrong outputs on this machine ({'; '.join(parity.failures)})"
@@ -154,7 +161,7 @@ def _fastest_target(manifest: Manifest) -> str:
         selection = manifest.selected.get(target)
         if selection and selection.latency_ms is not None:
             return False, selection.latency_ms
-        timed = [item for item in manifest.kept if item.target == target and item.latency]
+        timed = [] if manifest.busy else [item for item in manifest.kept if item.target == target]
         return True, min((item.latency.p50_ms for item in timed if item.latency), default=math.inf)
 
     return first_runnable(sorted(manifest.targets, key=rank))

@@ -7,22 +7,30 @@ from hvexport.runtime.bundle import Sample
 from hvexport.runtime.manifest import Candidate
 from hvexport.runtime.metrics import Accuracy, Budget, Comparison
 from hvexport.runtime.sessions import Session
+from hvexport.runtime.ties import settle_ties
 
 # Rounding to 8 or 16 bits falls differently on another processor's kernels.
 _DEVICE_SPREAD = 1.25
 
 
 def stored_parity(
-    session: Session, candidate: Candidate, samples: Sequence[Sample], budget: Budget
+    session: Session,
+    candidate: Candidate,
+    samples: Sequence[Sample],
+    budget: Budget,
+    scores: Sequence[str],
 ) -> Accuracy:
     """Whether this device computes what the build verified.
 
     The budget holds over many photos, and these few inputs may be harder ones. So it is enough
     for a reduced precision to come as close to them as it did at build time.
     """
-    comparison = Comparison(classes=False)
+    comparison = Comparison(scores)
     for feeds, expected in samples:
-        comparison.add(session.run(feeds), expected)
+        got = session.run(feeds)
+        if candidate.precision == "fp32":
+            got = settle_ties(got, expected, feeds, session.run, budget.fp32_error).outputs
+        comparison.add(got, expected)
     accuracy = comparison.verdict(candidate.precision, budget)
     at_build = None if candidate.precision == "fp32" else candidate.stored_error
     if at_build is not None and accuracy.error < _DEVICE_SPREAD * at_build:

@@ -9,11 +9,10 @@ import numpy as np
 
 from hvexport.runtime.dataset import find_files
 from hvexport.runtime.errors import CheckFailed, InputError
-from hvexport.runtime.metrics import score_output
 from hvexport.runtime.model import Model, load
 from hvexport.runtime.progress import track
 from hvexport.runtime.sessions import Array
-from hvexport.runtime.text import aligned
+from hvexport.runtime.text import aligned, one_line
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Predictions:
             rows = [["", f"{score.probability:.1%}", score.label] for score in item.classes] or [
                 ["", name, str(shape)] for name, shape in item.output_shapes.items()
             ]
-            lines += [item.image, aligned(rows, [False, True, False])]
+            lines += [one_line(item.image), aligned(rows, [False, True, False])]
         return "\n".join(lines + self.notes)
 
 
@@ -68,11 +67,16 @@ def predict(
         raise InputError("found no images: name photos, or a folder that holds some")
     model = load(bundle, target, threads, device=device, candidate=candidate)
     predictions, step = [], model.fixed_batch or 1
+    scores = next(iter(model.manifest.scores), None)
     for start in track(range(0, len(files), step), "predicting"):
         batch = files[start : start + step]
         outputs = model.run({model.manifest.inputs[0].name: model.preprocess(*batch)})
-        scores = score_output(outputs)
-        shapes = {name: list(value.shape[1:]) for name, value in outputs.items()}
+        shapes = {
+            name: list(value.shape[1:] if value.shape[:1] == (len(batch),) else value.shape)
+            for name, value in outputs.items()
+        }
+        if scores:
+            outputs[scores] = np.atleast_2d(outputs[scores])
         for row, file in enumerate(batch):
             if scores and np.isnan(outputs[scores][row]).any():
                 raise CheckFailed(f"{model.candidate.key} gives NaN for {file}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hvexport.runtime.errors import InputError
 from hvexport.runtime.machine import Machine, Thermals
 from hvexport.runtime.profile import ModuleTime
 from hvexport.runtime.records import dumps, from_json, read_versioned, write_whole
@@ -12,7 +13,7 @@ from hvexport.runtime.table import Row, rows_text
 from hvexport.runtime.text import aligned
 from hvexport.runtime.timing import Latency
 
-FORMAT, FORMAT_VERSION = "hvexport-bench", 1
+FORMAT, FORMAT_VERSION = "hvexport-bench", 2
 FOLDER = "results"
 _PROFILE_LINES = 25
 
@@ -68,6 +69,8 @@ class BenchResult:
     skipped: dict[str, str] = field(default_factory=dict)
     passed: bool = True
     selected: bool = False
+    busy: bool = False
+    """Whether other work disturbed the timings. `fastest` then holds the default choices."""
     notes: list[str] = field(default_factory=list)
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
@@ -86,9 +89,8 @@ class BenchResult:
 
     def text(self, profile: bool = False) -> str:
         lines = [f"{self.model} on {self.place}", "", rows_text(result_rows(self)), ""]
-        lines.append(
-            "* fastest that passes; speed-up is over FP32 model.onnx; error on stored inputs"
-        )
+        legend = "fastest that passes; speed-up is over FP32 model.onnx"
+        lines.append(f"* {'default choice' if self.busy else legend}; error on stored inputs")
         lines += result_notes(self)
         for item in filter(self.is_fastest, self.measurements if profile else ()):
             shares = ", ".join(
@@ -111,6 +113,17 @@ def read_result(path: Path) -> BenchResult:
     return from_json(BenchResult, read_versioned(path, FORMAT, FORMAT_VERSION), str(path))
 
 
+def check_replaceable(path: Path) -> None:
+    """A slip in `-o` must not cost a baseline, a calibration table or any other JSON file."""
+    if path.exists() and path.stat().st_size:
+        try:
+            read_versioned(path, FORMAT, FORMAT_VERSION)
+        except InputError as error:
+            raise InputError(
+                f"{path} exists and is not a bench result: remove it, or use another -o"
+            ) from error
+
+
 def result_rows(result: BenchResult) -> list[Row]:
     rows = []
     for item in result.measurements:
@@ -128,7 +141,8 @@ def result_rows(result: BenchResult) -> list[Row]:
 def result_notes(result: BenchResult) -> list[str]:
     notes = []
     for target, choice in result.fastest.items():
-        note = f"{'selected' if result.selected else 'fastest'} for {target}: {choice.candidate}"
+        word = "selected" if result.selected else "default" if result.busy else "fastest"
+        note = f"{word} for {target}: {choice.candidate}"
         if choice.too_close:
             note += f" (too close to rank against {', '.join(choice.too_close)})"
         notes.append(note)

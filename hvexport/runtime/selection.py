@@ -11,7 +11,7 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.manifest import Selection
 from hvexport.runtime.progress import log
 from hvexport.runtime.remote import Remote, measure_remotely
-from hvexport.runtime.results import BenchResult
+from hvexport.runtime.results import BenchResult, check_replaceable
 
 
 def bench(
@@ -38,6 +38,8 @@ def bench(
     opened, file = Bundle(bundle), None if output is None else Path(output)
     if file and (file.is_dir() or file.suffix != ".json" or opened.owns(file)):
         raise InputError(f"the results cannot go to {file}: name a .json file of their own")
+    if file:
+        check_replaceable(file)
     opened.check_files()
     if ssh is None:
         result, engines = measure(opened, options)
@@ -45,7 +47,9 @@ def bench(
         remote = Remote(ssh) if isinstance(ssh, str) else ssh
         result, engines = measure_remotely(opened, options, remote)
     if select and result.fastest:
-        _select(opened, result, engines)
+        with opened.editing():
+            _select(opened, result, engines)
+        result.selected = True
     _check_selected(opened, result)
     try:
         log.info("wrote %s", result.save(opened.folder, file))
@@ -61,6 +65,14 @@ def _select(bundle: Bundle, result: BenchResult, engines: Engines) -> None:
         choice = result.fastest.get(candidate.target)
         if choice is None or choice.candidate != candidate.name:
             continue
+        earlier = bundle.manifest.selected.get(candidate.target)
+        if (
+            result.busy
+            and earlier
+            and earlier.by == "bench"
+            and earlier.candidate == candidate.name
+        ):
+            continue
         if engine := engines.get(candidate.key):
             # A new name, so that the bundle is whole until the manifest is replaced.
             model, tag = PurePosixPath(candidate.files[0]), hashlib.sha256(engine).hexdigest()[:8]
@@ -73,10 +85,8 @@ def _select(bundle: Bundle, result: BenchResult, engines: Engines) -> None:
             choice.threads,
             choice.device,
             "bench",
-            choice.latency_ms,
+            None if result.busy else choice.latency_ms,
         )
-    bundle.save()
-    result.selected = True
 
 
 def _check_selected(bundle: Bundle, result: BenchResult) -> None:

@@ -6,19 +6,18 @@ import shutil
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from hvexport.runtime import bundle as layout
 from hvexport.runtime.bundle import Bundle, Sample
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.manifest import Manifest
-from hvexport.runtime.progress import log
+from hvexport.runtime.manifest import FORMAT_VERSION, Manifest
 from hvexport.runtime.pyz import pack_runtime
 from hvexport.runtime.records import read_versioned
+from hvexport.runtime.workspace import ASIDE, workspace
 
+_GIT_ATTRIBUTES = "# These files are hashed, so Git must not change their line endings.\n* -text\n"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -26,7 +25,7 @@ class Staging:
     """A bundle in the making. Write its files at `path(name)`, then `publish` it."""
 
     def __init__(self, destination: Path, work: Path) -> None:
-        self.destination, self.folder, self._aside = destination, work / "new", work / "old"
+        self.destination, self.folder, self._aside = destination, work / "new", work / ASIDE
         self.scratch = work  # on the bundle's disk, and cleared even after a kill
         self.folder.mkdir(parents=True)
 
@@ -54,6 +53,9 @@ class Staging:
         Bundle(self.folder)  # never replace a bundle with one that does not read back
         if self.destination.exists():
             self._carry_over_users_files()
+        if not (attributes := self.folder / ".gitattributes").exists():
+            attributes.write_text(_GIT_ATTRIBUTES)
+        if self.destination.exists():
             self._swap()
         else:
             self.folder.rename(self.destination)
@@ -91,7 +93,7 @@ class Staging:
             new, old = os.fsencode(self.folder), os.fsencode(self.destination)
             if ctypes.CDLL(None).renameat2(_AT_FDCWD, new, _AT_FDCWD, old, _RENAME_EXCHANGE) == 0:
                 return
-        # No atomic exchange on this file system. `_clear` undoes a swap that stops half way.
+        # No atomic exchange on this file system. The next build undoes a swap that stops half way.
         self.destination.rename(self._aside)
         self.folder.rename(self.destination)
 
@@ -105,14 +107,8 @@ def stage_bundle(destination: str | os.PathLike[str]) -> Iterator[Staging]:
     """
     destination = Path(destination).resolve()
     check_destination(destination)
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    work = destination.with_name(f".{destination.name}.hvexport-staging")
-    with _exclusive(destination):
-        _clear(work, destination)  # what a killed build left
-        try:
-            yield Staging(destination, work)
-        finally:
-            _clear(work, destination)
+    with workspace(destination) as work:
+        yield Staging(destination, work)
 
 
 def check_destination(destination: Path) -> None:
@@ -134,30 +130,7 @@ def _our_files(folder: Path) -> list[str]:
     if not (folder / layout.MANIFEST).is_file():
         raise InputError(f"{folder} holds files and is not a bundle: choose a new or empty folder")
     try:
-        data = read_versioned(folder / layout.MANIFEST, layout.FORMAT, layout.FORMAT_VERSION)
+        data = read_versioned(folder / layout.MANIFEST, layout.FORMAT, FORMAT_VERSION)
     except InputError as error:
         raise InputError(f"{error}; remove {folder} yourself, or choose another -o") from error
     return [layout.MANIFEST, *data.get("hashes", ())]
-
-
-@contextmanager
-def _exclusive(destination: Path) -> Iterator[None]:
-    path = destination.with_name(f".{destination.name}.hvexport-lock")
-    lock = FileLock(path)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        log.info("waiting for another build of %s", destination)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # filelock lets a waiter notice that the file has gone
-            path.unlink()
-        lock.release()
-
-
-def _clear(work: Path, destination: Path) -> None:
-    if (work / "old").exists() and not destination.exists():
-        (work / "old").rename(destination)
-    shutil.rmtree(work, ignore_errors=True)

@@ -101,9 +101,9 @@ def bundle_rows(manifest: Manifest, folder: Path | None) -> list[Row]:
     for candidate in manifest.candidates:
         rows.append(candidate_row(candidate, folder, reference.latency))
         rows[-1].selected = manifest.is_selected(candidate)
-    if not manifest.source.trained:
-        for row in rows:
-            row.top1 = None
+    for row in rows:
+        row.top1 = row.top1 if manifest.source.trained else None
+        row.speedup = None if manifest.busy else row.speedup
     return rows
 
 
@@ -122,7 +122,7 @@ def bundle_notes(manifest: Manifest) -> list[str]:
     for candidate in filter(manifest.is_selected, manifest.kept):
         if note := loss_note(candidate):
             notes.append(note)
-        if candidate.latency and candidate.latency.noisy:
+        if candidate.latency and candidate.latency.noisy and not manifest.busy:
             notes.append(f"{candidate.key}: timings were too noisy to rank close candidates")
     return notes + manifest.notes
 

@@ -24,28 +24,44 @@ _LABELS = "labels"
 
 @dataclass(frozen=True)
 class InputSpec:
-    """A model's input. The first axis of `shape` is the batch; `dtype` is NumPy's name."""
+    """A model's input. `dtype` is NumPy's name. If `batched`, the first axis is the batch."""
 
     name: str
     shape: tuple[int, ...]
     dtype: str = "float32"
+    batched: bool = True
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it has channels, height and width, in whatever order."""
+        return len(self.shape) - self.batched == 3
 
     def from_photo(self, photo: Photo, preprocessing: Preprocessing) -> np.ndarray:
-        """A batch of one: camera frames (NHWC) for a uint8 input, and otherwise NCHW."""
-        return (preprocessing.frame(photo) if self.dtype == "uint8" else preprocessing(photo))[None]
+        """One sample: a camera frame (HWC) for a uint8 input, and otherwise CHW."""
+        image = preprocessing.frame(photo) if self.dtype == "uint8" else preprocessing(photo)
+        return image[None] if self.batched else image
 
     def as_batch(self, array: np.ndarray, origin: str) -> np.ndarray:
         """`array`, a sample or a stack of them, with a first axis of samples."""
-        sample = self.shape[1:]
+        sample = self.shape[self.batched :]
         if sample not in (array.shape, array.shape[1:]):
             wanted = "x".join(map(str, ("N", *sample)))
             raise InputError(f"{origin} has shape {array.shape}, but {self.name} takes {wanted}")
-        if array.dtype.kind != np.dtype(self.dtype).kind:
+        if not converts_exactly(array, np.dtype(self.dtype)):
             raise InputError(
                 f"{origin} is {array.dtype}, but {self.name} takes {self.dtype}: "
                 "tensors must be preprocessed already"
             )
         return array[None] if array.shape == sample else array
+
+
+def converts_exactly(array: np.ndarray, dtype: np.dtype[Any]) -> bool:
+    """Floats may be rounded. Integers must not wrap, and 16-bit frames are never 8-bit ones."""
+    if array.dtype.kind != dtype.kind:
+        return False
+    if dtype.kind == "f" or np.can_cast(array.dtype, dtype):
+        return True
+    return dtype != np.uint8 and np.array_equal(array.astype(dtype), array)
 
 
 class _Scratch:
@@ -74,6 +90,8 @@ class Row:
             feeds[spec.name] = np.array(stack[self.index : self.index + 1], spec.dtype, order="C")
             if not np.isfinite(feeds[spec.name]).all():
                 raise InputError(f"{self.name} holds NaN or infinity: remove it")
+            if not spec.batched:
+                feeds[spec.name] = feeds[spec.name][0, ...]
         return feeds
 
 

@@ -1,9 +1,14 @@
 """Plain text for a terminal."""
 
+import re
 from collections.abc import Sequence
+
+# CI runners obey a line that starts with `::`, and `##[error]` or `##vso[...]` anywhere in one.
+_RUNNER_COMMAND = re.compile(r"^([^\S\n]*:)(?=:)|(#)(?=#\w*\[)", re.MULTILINE)
 
 
 def aligned(lines: Sequence[Sequence[str]], numeric: Sequence[bool] = ()) -> str:
+    lines = [list(map(one_line, line)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     pads = [str.rjust if right else str.ljust for right in numeric or [False] * len(widths)]
     return "\n".join(
@@ -12,6 +17,11 @@ def aligned(lines: Sequence[Sequence[str]], numeric: Sequence[bool] = ()) -> str
     )
 
 
+def one_line(text: str) -> str:
+    return text.replace("\n", "\\n")
+
+
 def printable(text: str) -> str:
-    """Names come from users' files, and must not drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    """Names come from users' files, and must drive neither the terminal nor a CI runner."""
+    visible = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return _RUNNER_COMMAND.sub(r"\g<0>\\", visible)

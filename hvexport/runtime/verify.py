@@ -11,7 +11,7 @@ from hvexport.runtime.dataset import Samples, SampleSource, open_samples
 from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.judging import compare
 from hvexport.runtime.manifest import Candidate, Manifest
-from hvexport.runtime.metrics import Accuracy, Comparison, score_output
+from hvexport.runtime.metrics import Accuracy, Comparison, nothing_found, too_few_note
 from hvexport.runtime.parity import stored_parity
 from hvexport.runtime.progress import log
 from hvexport.runtime.sessions import TARGETS, Session, SessionError
@@ -55,9 +55,12 @@ def verify(
     kept = opened.candidates(here.devices)
     samples = None if val is None else _open_val(val, manifest, stored[0], kept)
 
+    if samples is None:
+        empty = [name for name in stored[0][1] if not any(own[name].size for _, own in stored)]
+        _require_values(empty, manifest, "the stored inputs")
     stand_in = portable(first_runnable(TARGETS))
-    reference = opened.open(stand_in, threads)
-    parity = stored_parity(reference, stand_in, stored, manifest.budget)
+    reference = opened.open(stand_in, threads, timed=False)
+    parity = stored_parity(reference, stand_in, stored, manifest.budget, manifest.stored_scores)
     if not parity.passed:
         raise CheckFailed(f"{PORTABLE} does not give the stored outputs: {parity.failures[0]}")
 
@@ -65,13 +68,17 @@ def verify(
     for candidate in kept:
         log.info("loading %s", candidate.key)
         try:
-            session = opened.open(candidate, threads, here.devices[candidate.target])
-            found[candidate.key] = stored_parity(session, candidate, stored, manifest.budget)
+            session = opened.open(candidate, threads, here.devices[candidate.target], timed=False)
+            found[candidate.key] = stored_parity(
+                session, candidate, stored, manifest.budget, manifest.stored_scores
+            )
             sessions[candidate.key] = session
         except SessionError as error:
             found[candidate.key] = Accuracy(float("inf"), 0, failures=[str(error)])
     if samples is not None:
         comparisons = _compare(reference, sessions, samples, manifest, stored[0])
+        for comparison in comparisons.values():
+            _require_values(comparison.empty_outputs, manifest, "these images")
         for item in kept:
             if item.key in comparisons:
                 found[item.key] = comparisons[item.key].verdict(item.precision, manifest.budget)
@@ -90,17 +97,26 @@ def verify(
     return result
 
 
-def _has_classes(manifest: Manifest, stored: Sample) -> bool:
-    return manifest.source.trained and score_output(stored[1]) is not None
+def _require_values(empty: Sequence[str], manifest: Manifest, inputs: str) -> None:
+    varying = {s.name for s in manifest.outputs if not all(isinstance(n, int) for n in s.shape)}
+    if name := next((name for name in empty if name in varying), None):
+        raise nothing_found(f"{name} is empty for all of {inputs}")
+
+
+def _has_classes(manifest: Manifest) -> bool:
+    return manifest.source.trained and bool(manifest.scores)
 
 
 def _open_val(
     val: SampleSource, manifest: Manifest, stored: Sample, kept: Sequence[Candidate]
 ) -> Samples:
-    inputs = [InputSpec(s.name, stored[0][s.name].shape, s.dtype) for s in manifest.inputs]
-    samples, needed = open_samples(val, inputs, manifest.preprocessing), manifest.budget.min_samples
+    inputs = [
+        InputSpec(s.name, stored[0][s.name].shape, s.dtype, s.batched) for s in manifest.inputs
+    ]
+    samples = open_samples(val, inputs, manifest.preprocessing, manifest.labels)
+    needed = manifest.budget.min_samples
     approximate = any(candidate.precision != "fp32" for candidate in kept)
-    if approximate and _has_classes(manifest, stored) and len(samples) < needed:
+    if approximate and _has_classes(manifest) and len(samples) < needed:
         raise InputError(f"{len(samples)} photos are too few to judge agreement: give {needed}")
     return samples
 
@@ -112,11 +128,19 @@ def _compare(
     manifest: Manifest,
     stored: Sample,
 ) -> dict[str, Comparison]:
-    labels, classes = None, _has_classes(manifest, stored)
-    if classes and (scores := score_output(stored[1])):
-        labels = samples.class_indices(stored[1][scores].shape[1], manifest.labels)
-    runs = {key: session.run for key, session in sessions.items()}
-    return compare(reference.run, runs, samples, manifest.batch, labels, classes)
+    labels, classes = None, _has_classes(manifest)
+    if classes:
+        labels = samples.class_indices(stored[1][manifest.scores[0]].shape[-1], manifest.labels)
+    return compare(
+        reference.run,
+        {key: session.run for key, session in sessions.items()},
+        samples,
+        manifest.batch,
+        exact={c.key: manifest.budget.fp32_error for c in manifest.kept if c.precision == "fp32"},
+        scores=manifest.scores,
+        classes=classes,
+        labels=labels,
+    )
 
 
 def _result(
@@ -135,6 +159,7 @@ def _result(
     ]
     notes = ["* selected"] * any(row.selected for row in rows)
     notes += filter(None, map(loss_note, filter(manifest.is_selected, judged)))
+    notes += {too_few_note(accuracy, manifest.budget) or "" for accuracy in accuracies} - {""}
     notes += [f"{target} was not run: {reason}" for target, reason in skipped.items()]
     passed = all(accuracy.passed for accuracy in accuracies)
     return Verification(manifest.title, passed, error, top1, judged, skipped, rows, notes)

@@ -44,9 +44,9 @@ class Target(ABC):
         return {}
 
     def open_for_tuning(
-        self, draft: Draft, threads: int | None, settings: Mapping[str, Any]
+        self, draft: Draft, threads: int | None, settings: Mapping[str, Any], timed: bool
     ) -> Session:
-        return open_session(self.name, draft.path, threads=threads, settings=settings)
+        return open_session(self.name, draft.path, threads=threads, settings=settings, timed=timed)
 
     def save(self, draft: Draft, precision: str, stem: Path) -> list[Path]:
         """Writes the files; the runtime opens the first."""

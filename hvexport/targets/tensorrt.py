@@ -52,7 +52,7 @@ class TensorRt(Target):
         check_quantizers(model.graph)
 
     def open_for_tuning(
-        self, draft: Draft, threads: int | None, settings: Mapping[str, Any]
+        self, draft: Draft, threads: int | None, settings: Mapping[str, Any], timed: bool
     ) -> Session:
         """Simulated even where there is a GPU, so that every machine makes the same file."""
         return simulate(draft.path, threads)

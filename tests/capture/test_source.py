@@ -17,7 +17,7 @@ from hvexport.capture.source_io import flatten_outputs
 from hvexport.capture.source_timm import imagenet_names
 from hvexport.options import ModelOptions
 from hvexport.runtime.images import Preprocessing
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 
 FACTORY = """
 from torch import nn

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from graphs import graph, random, run
+from graphs import graph, outputs_of, random, run
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +18,7 @@ from hvexport.quantize.rounding import PAIR_LIMIT, largest_pair_sums, round_weig
 from hvexport.quantize.sites import find_sites
 from hvexport.quantize.statistics import Moments, gather
 from hvexport.quantize.threads import torch_threads
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.targets import TARGETS
 
 WIDTH = 64
@@ -45,7 +45,9 @@ def batch(name):
 
 def lowered(model, target="onnxruntime", techniques=None, paired=True, make=batch):
     batches = [make(str(index)) for index in range(16)]
-    calibration = calibrate(model, batches, batches[:4], techniques or Techniques())
+    calibration = calibrate(
+        model, batches, batches[:4], techniques or Techniques(), outputs_of(model)
+    )
     placement = next(placements(calibration, TARGETS[target].rules, max_error=0.01))
     result, integers = calibration.quantized(placement.encodings, placement.stand_ins, paired)
     TARGETS[target].lower(result, TARGETS[target].usual_form("int8"), integers)
@@ -125,7 +127,7 @@ def test_int8_is_right_on_avx2_without_vnni(tmp_path):
         (tmp_path / f"{paired}.onnx").write_bytes(file_bytes(result))
     np.savez(tmp_path / "case.npz", **bright("unseen"), **run(model, bright("unseen")))
     script = """import numpy, pathlib
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.runtime.sessions import open_session
 case = numpy.load("case.npz")
 for name in ("True.onnx", "False.onnx"):
@@ -198,7 +200,7 @@ def test_the_noisiest_layer_returns_to_float_first():
         quiet=0.1 * random("b", (WIDTH, WIDTH)),
     )
     batches = [batch(str(index)) for index in range(8)]
-    calibration = calibrate(model, batches, batches, Techniques(equalise=False))
+    calibration = calibrate(model, batches, batches, Techniques(equalise=False), outputs_of(model))
     ladder = placements(calibration, TARGETS["tensorrt"].rules, max_error=0.2)
     assert [(list(step.encodings), step.share) for step in ladder] == [
         (["loud", "quiet"], 1.0),

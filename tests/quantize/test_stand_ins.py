@@ -3,7 +3,7 @@ import json
 import numpy as np
 import openvino as ov
 import pytest
-from graphs import graph, ops, random, run
+from graphs import graph, ops, outputs_of, random, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,9 +13,10 @@ from hvexport.quantize.activations import find_activations
 from hvexport.quantize.calibration import Techniques, calibrate
 from hvexport.quantize.curves import count_inputs, evaluate, fit
 from hvexport.quantize.placement import placements
+from hvexport.quantize.probe import Probe
 from hvexport.quantize.table import read_table, restore, table_text
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.targets import TARGETS
 
 BODIES = {"Gelu": "c = Gelu(b)", "SiLU": "s = Sigmoid(b)\n c = Mul(b, s)"}
@@ -37,7 +38,7 @@ def mlp(activation="Gelu", rows=256, more=""):
 
 def calibrated(model, **techniques):
     batches = [{"x": random(str(index), (256, 32))} for index in range(8)]
-    return calibrate(model, batches, batches[:4], Techniques(**techniques))
+    return calibrate(model, batches, batches[:4], Techniques(**techniques), outputs_of(model))
 
 
 def lowered(calibration, target, max_error=1.0):
@@ -111,7 +112,7 @@ def test_one_that_ends_a_residual_branch_is_left_alone():
 
 def test_a_table_keeps_the_curves_and_refuses_damaged_ones(tmp_path):
     calibration, path = calibrated(mlp()), tmp_path / "table.json"
-    path.write_text(table_text(calibration, "mlp", "hash", []))
+    path.write_text(table_text(calibration, "mlp", "hash", [], Probe([], {})))
     restored, _ = restore(read_table(path, "hash", []), mlp())
     curves = (own.stand_ins["up>Gelu"][1] for own in (calibration, restored))
     first, second = (file_bytes(calibration.quantized({}, {"up>Gelu": c}, True)[0]) for c in curves)

@@ -11,6 +11,7 @@ from tiny_bundles import write_bundle
 
 import hvexport
 from hvexport import InputError
+from hvexport.runtime import selection
 from hvexport.runtime.bundle import Bundle
 from hvexport.runtime.results import read_result
 
@@ -103,3 +104,52 @@ def test_bench_pyz_on_python_3_10(tmp_path, target):
     subprocess.run([python, "-m", "pip", "install", "-q", "numpy", target], check=True)
     result = check_device_python([python], target, tmp_path)
     assert result["machine"]["versions"]["python"].startswith("3.10.")
+
+
+def test_results_replace_only_earlier_results(tmp_path):
+    bundle, file = write_bundle(tmp_path / "bundle"), tmp_path / "net.baseline.json"
+    options = {"targets": ["openvino"], "seconds": 0, "output": file}
+    file.write_text('{"format": "hvexport-baseline"}')
+    with pytest.raises(InputError, match="not a bench result"):
+        hvexport.bench(bundle, **options)
+    assert "baseline" in file.read_text()
+    file.write_text("")
+    for _ in range(2):
+        assert hvexport.bench(bundle, **options) == read_result(file)
+
+
+def test_two_selections_at_once_are_both_kept(tmp_path, monkeypatch):
+    write_bundle(tmp_path)
+    measure = selection.measure
+
+    def overtaken(bundle, options):
+        if options.targets == ["onnxruntime"]:
+            hvexport.bench(tmp_path, targets=["openvino"], seconds=0, select=True)
+        return measure(bundle, options)
+
+    monkeypatch.setattr(selection, "measure", overtaken)
+    hvexport.bench(tmp_path, targets=["onnxruntime"], seconds=0, select=True)
+    assert [choice.by for choice in Bundle(tmp_path).manifest.selected.values()] == ["bench"] * 2
+
+
+def test_a_busy_machine_ranks_nothing(tmp_path, busy_machine):
+    write_bundle(tmp_path)
+    result = hvexport.bench(tmp_path, targets=["onnxruntime"], threads=2, seconds=0, select=True)
+    assert result.busy and not any(item.speedup for item in result.measurements)
+    assert "other work was using the cores" in result.text() and "speed-up" not in result.text()
+    chosen = Bundle(tmp_path).manifest.selected["onnxruntime"]
+    assert (chosen.candidate, chosen.latency_ms) == ("int8", None)
+
+
+def test_other_processes_on_every_core_are_noticed(quiet_machine):
+    spin = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    cores = len(os.sched_getaffinity(0))
+    others = [subprocess.Popen(spin, stdout=subprocess.PIPE) for _ in range(3 * cores)]
+    try:
+        for other in others:
+            other.stdout.readline()
+        assert quiet_machine(cores) < 0.8
+    finally:
+        for other in others:
+            other.kill()
+            other.communicate()

@@ -1,5 +1,6 @@
 import json
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_bundles import candidate, manifest_for, write_bundle
 
+import hvexport
 from hvexport import InputError
 from hvexport.runtime.bundle import Bundle
 from hvexport.runtime.manifest import Manifest
@@ -81,7 +83,7 @@ def test_a_truncated_file_is_named(folder, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.update(format_version=2), "format version 2.*upgrade"),
+        (lambda data: data.update(format_version=99), "format version 99.*upgrade"),
         (lambda data: data["preprocessing"].update(crop=0.5), "was edited"),
         (lambda data: data["candidates"][0].update(files=["../model.onnx"]), "outside"),
         (lambda data: data["hashes"].update({"/model.onnx": ""}), "outside"),
@@ -181,8 +183,8 @@ def test_the_calibration_table_is_kept_and_scratch_files_are_not(tmp_path):
 def test_a_selection_for_an_earlier_build_is_not_saved(folder):
     earlier = Bundle(folder)
     write_bundle(folder, gain=1.01)
-    with pytest.raises(InputError, match="rebuilt"):
-        earlier.save()
+    with pytest.raises(InputError, match="rebuilt"), earlier.editing():
+        pass
     Bundle(folder).check_files()
 
 
@@ -194,3 +196,20 @@ def test_what_did_not_run_never_reads_as_a_pass():
     assert of("a.onnx") == "ONNX written, not built; accuracy simulated"
     assert of("a.xml", target="openvino", checked="unchecked") == "accuracy unchecked"
     assert candidate("a", "openvino", "int8", int8_share=0.49).shown_precision == "mixed"
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize("attributes", [True, False])
+def test_a_clone_with_windows_line_endings_opens(tmp_path, attributes):
+    origin = tmp_path / "origin"
+    write_bundle(origin / "bundle")
+    if not attributes:
+        (origin / "bundle/.gitattributes").unlink()
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "-f", "."], [*identity, "commit", "-m", "Add the bundle"]):
+        subprocess.run(["git", *command], cwd=origin, check=True, capture_output=True)
+    clone = ["git", "-c", "core.autocrlf=true", "clone", origin, tmp_path / "clone"]
+    subprocess.run(clone, check=True, capture_output=True)
+    bundle = Bundle(tmp_path / "clone/bundle")
+    assert (b"\r\n" in bundle.path("openvino/fp32.xml").read_bytes()) != attributes
+    assert hvexport.verify(bundle.folder).passed

@@ -12,8 +12,9 @@ from timm.data import ImageNetInfo
 
 from hvexport import InputError
 from hvexport.runtime.dataset import open_samples
+from hvexport.runtime.image_lists import read_image_list
 from hvexport.runtime.images import Preprocessing
-from hvexport.runtime.labels import class_indices, imagenet_ids, read_photo_list
+from hvexport.runtime.labels import class_indices, imagenet_ids, read_class_names
 from hvexport.runtime.tensors import InputSpec
 
 IMAGE = InputSpec("input", (1, 3, 4, 4))
@@ -119,10 +120,9 @@ def test_lists_as_people_save_them(listed, mark, header, separator, quote, slash
     rows = [(f"my pets{slash}a, 1.jpg", "great dane"), ("é.PNG", "cat")]
     lines = [separator.join(quote + cell + quote for cell in row) for row in rows]
     (listed / "list.txt").write_bytes((mark + ending.join(header + lines) + ending).encode())
-    assert read_photo_list(listed / "list.txt") == (
-        [listed / "my pets/a, 1.jpg", listed / "é.PNG"],
-        ["great dane", "cat"],
-    )
+    found = read_image_list(listed / "list.txt")
+    assert found.images == [listed / "my pets/a, 1.jpg", listed / "é.PNG"]
+    assert found.labels == ["great dane", "cat"]
 
 
 @pytest.mark.parametrize(
@@ -212,3 +212,107 @@ def test_shared_photos_are_told_by_content(tmp_path):
     assert first.without(samples(tmp_path / "second")) == first[:1]
     assert first.without(samples([tmp_path / "first/a.png"])) == first[1:]
     assert set(first.shuffled(1).items) == set(first.items)
+
+
+def test_splits_are_no_classes(tmp_path):
+    flat = photos(tmp_path / "flat", "train/a.png", "val/b.png")
+    assert samples(flat).class_indices(2) is None
+    nested = photos(tmp_path / "nested", "train/dog/a.png", "train/cat/b.png", "val/dog/c.png")
+    assert [item.label for item in samples(nested).items] == ["cat", "dog", "dog"]
+    vehicles = photos(tmp_path / "vehicles", "bus/a.png", "train/b.png")
+    assert samples(vehicles).class_indices(2).tolist() == [0, 1]
+
+
+def test_two_levels_of_folders_need_class_names(tmp_path):
+    photos(tmp_path, *(f"{day}/{pet}/a.png" for day in ("mon", "tue") for pet in ("cat", "dog")))
+    with pytest.raises(InputError, match="could be the folders mon, tue or, inside them, cat, dog"):
+        samples(tmp_path).class_indices(2)
+    named = open_samples(tmp_path, [IMAGE], PREPROCESSING, ["dog", "cat"])
+    assert named.class_indices(2, ["dog", "cat"]).tolist() == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "expected"),
+    [
+        (range(1, 5), 5, "count from 0 or from 1"),
+        (range(11), 12, "as numbers or as text"),
+        ([0, 1, 3], 4, [0, 1, 3]),
+        ([1, 2, 3], 3, [0, 1, 2]),
+        ([207, 281], 1000, [207, 281]),
+    ],
+)
+def test_numbered_folders_with_a_class_missing(folders, classes, expected):
+    labels = list(map(str, folders))
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            class_indices(labels, classes, None, strict=False)
+    else:
+        assert class_indices(labels, classes, None, strict=False).tolist() == expected
+
+
+@given(
+    columns=st.permutations(["path", "fold", "label", "width"]),
+    separator=st.sampled_from([",", ";", "\t", ", "]),
+    index=st.sampled_from([None, "", "Unnamed: 0"]),
+    case=st.sampled_from([str.lower, str.title]),
+)
+def test_a_header_names_the_columns(listed, columns, separator, index, case):
+    rows = [
+        {"path": "é.PNG", "fold": "0", "label": "1", "width": "6"},
+        {"path": '"my pets/a, 1.jpg"', "fold": "1", "label": "0", "width": "6"},
+    ]
+    lines = [list(map(case, columns)), *([row[name] for name in columns] for row in rows)]
+    if index is not None:
+        lines = [[first, *line] for first, line in zip([index, "0", "1"], lines, strict=True)]
+    (listed / "table.csv").write_text("\n".join(map(separator.join, lines)), encoding="utf-8")
+    found = read_image_list(listed / "table.csv")
+    assert (found.images[0].name, found.labels) == ("é.PNG", ["1", "0"])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("label,path/1,A/0,A", [1, 0]),
+        (",path/0,A/1,A", None),
+        ("path,fold/A,0/A,1", None),
+        ("image,species,fold/A,dog,0/A,cat,0", [1, 0]),
+        ("path,cat,dog/A,0,1/A,1,0", [1, 0]),
+        ("path,fold,cat,dog/A,1,0,1/A,1,0,1", [1, 1]),
+        ("path,class_id,class_name/A,1,dog/A,0,cat", [1, 0]),
+        ("path,dog,cat/A,0,1/A,1,0", "columns' order"),
+        ("path,cat,dog/A,1,1/A,1,0", "could be the label"),
+        ("path,breed,colour/A,0,1/A,1,2", "could be the label"),
+        ("A,0,1/A,1,0", "add a header"),
+        ("path,fold,label/A,0,1/A,1", "line 3: it has 2 columns"),
+    ],
+)
+def test_tables_are_read_by_name_or_refused(listed, text, expected):
+    file = listed / "table.csv"
+    file.write_text(text.replace("/", "\n").replace("A", "é.PNG"), encoding="utf-8")
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            samples(file).class_indices(2)
+    else:
+        found = samples(file).class_indices(2)
+        assert (found if found is None else found.tolist()) == expected
+
+
+def test_class_names_in_the_form_of_imagenets_index(tmp_path):
+    file = tmp_path / "imagenet_class_index.json"
+    file.write_text('{"1": ["n01443537", "goldfish"], "0": ["n01440764", "tench"]}')
+    assert read_class_names(file) == ("tench", "goldfish")
+
+
+def test_tensors_that_no_image_can_become_are_refused():
+    frames = np.random.RandomState(0).randint(0, 256, (2, 16, 16, 3), np.uint8)
+    spec, pixels = InputSpec("input", (1, 3, 16, 16)), np.moveaxis(frames, -1, 1).astype(np.float32)
+    assert len(samples(PREPROCESSING.normalise(frames), [spec])) == 2
+    for raw in (pixels, pixels / 255):
+        with pytest.raises(InputError, match=r"stated preprocessing.*--mean and --std"):
+            samples(raw, [spec])
+    takes_pixels = Preprocessing((16, 16), (0.0,) * 3, (1 / 255,) * 3)
+    assert len(open_samples(pixels, [spec], takes_pixels)) == 2
+    with pytest.raises(InputError, match="stated preprocessing"):
+        open_samples(
+            PREPROCESSING.normalise(frames), [spec], Preprocessing((16, 16), (0,) * 3, (1,) * 3)
+        )

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 from tiny_bundles import (
     candidate,
     colour_scores,
@@ -10,9 +11,11 @@ from tiny_bundles import (
     write_bundle,
     write_photos,
 )
+from typer.testing import CliRunner
 
 import hvexport
 from hvexport import CheckFailed, InputError
+from hvexport.cli import app
 from hvexport.runtime.manifest import TensorSpec
 from hvexport.runtime.staging import stage_bundle
 
@@ -96,3 +99,22 @@ def test_untrained_weights_get_no_top1(tmp_path, photos):
     text = str(hvexport.verify(write_bundle(tmp_path, trained=False), photos))
     assert "untrained" in text
     assert "top-1" not in text
+
+
+def test_16_bit_frames_are_not_wrapped(tmp_path):
+    model = hvexport.load(write_bundle(tmp_path, frames=True))
+    with pytest.raises(InputError, match=r"must be uint8 .* not uint16"):
+        model(np.full((1, 8, 8, 3), 256, np.uint16))
+
+
+def test_names_cannot_command_a_ci_runner(tmp_path, monkeypatch):
+    def rename(manifest, staging):
+        manifest.labels = ["red\n::error::label", "##[error]green", "blue"]
+
+    monkeypatch.chdir(tmp_path)
+    write_bundle(tmp_path / "bundle", edit=rename)
+    Image.new("RGB", (8, 8)).save("::error::a\n::error::b.png")
+    for image in ("::error::a\n::error::b.png", "gone\n  ::error::c.png"):
+        output = CliRunner().invoke(app, ["predict", "bundle", image]).output
+        assert "error" in output and "##[" not in output
+        assert not [line for line in output.splitlines() if line.lstrip().startswith("::")]

@@ -20,7 +20,7 @@ from hvexport import InputError
 from hvexport.capture.source import open_source
 from hvexport.options import ModelOptions
 from hvexport.runtime.dataset import open_samples
-from hvexport.runtime.metrics import relative_error
+from hvexport.runtime.output_error import relative_error
 from hvexport.zoo.catalog import CATALOG
 
 SMALLEST = ["mixformer-b0", "transcnn-small", "hat-net-tiny"]

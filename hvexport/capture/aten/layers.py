@@ -152,16 +152,25 @@ def attention(
     scale: float | None,
     grouped: bool,
 ) -> ir.Value | None:
-    head = shape_of(query)[-1]
-    boolean = mask is not None and mask.dtype == ir.DataType.BOOL
-    if dropout or causal or grouped or boolean or not isinstance(head, int):
+    """A query whose keys are all masked gets zeros, as in PyTorch, and no average or NaN."""
+    head, heads = shape_of(query)[-1], [shape_of(x)[-3] for x in (query, key) if grouped]
+    counts = [size for size in heads if isinstance(size, int)]
+    if dropout or causal or not isinstance(head, int) or counts != heads:
         return None
-    last = rank(key) - 1
+    if grouped:
+        shared = np.arange(counts[0]) * counts[1] // counts[0]
+        key, value = (op("Gather", x, shared, axis=-3) for x in (key, value))
+    last = rank(query) - 1 if grouped else rank(key) - 1
     query = op("Mul", query, head**-0.5 if scale is None else float(scale))
     scores = op("MatMul", query, op("Transpose", key, perm=[*range(last - 1), last, last - 1]))
-    if mask is not None:
-        scores = op("Add", scores, mask)
-    return op("MatMul", op("Softmax", scores, axis=-1), value)
+    if mask is None:
+        return op("MatMul", op("Softmax", scores, axis=-1), value)
+    visible = mask if mask.dtype == ir.DataType.BOOL else op("Greater", mask, -math.inf)
+    mask = op("Where", mask, 0.0, -math.inf) if visible is mask else mask
+    # Not the mask's own maximum, for which OpenVINO gives the lowest finite number.
+    attends = op("Greater", op("ReduceMax", op("Where", visible, 1.0, 0.0), [-1], keepdims=1), 0.0)
+    weights = op("Softmax", op("Add", scores, op("Where", attends, mask, 0.0)), axis=-1)
+    return op("Where", attends, op("MatMul", weights, value), 0.0)
 
 
 @translates("amax", "amin")

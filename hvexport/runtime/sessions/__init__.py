@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from hvexport.runtime.contention import untimed_threads
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.machine import is_installed
 from hvexport.runtime.sessions.base import Array, EngineMismatch, Kernel, Session, SessionError
@@ -41,16 +42,21 @@ def open_session(
     settings: Mapping[str, Any] | None = None,
     device: str | None = None,
     profile: bool = False,
+    timed: bool = True,
 ) -> Session:
     """Compile `model` on `target`.
 
     `settings` are that runtime's own options, as each session class describes. `device` is an
     OpenVINO device, an ONNX Runtime provider or a CUDA device's number. `profile` allows
-    `Session.profile`, and slows every run.
+    `Session.profile`, and slows every run. A session that is not `timed` gives up some latency
+    so that its threads do not spin.
     """
     check_threads(threads)
     session_class = _backend(target).SESSION
-    session: Session = session_class(model, threads, dict(settings or {}), device, profile)
+    settings = dict(settings or {})
+    if not timed:
+        threads, settings = untimed_threads(threads), settings | session_class.UNTIMED_SETTINGS
+    session: Session = session_class(model, threads, settings, device, profile)
     return session
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
@@ -35,6 +35,8 @@ class Kernel:
 class Session(ABC):
     """A compiled model. Outputs belong to the caller: a later call never overwrites them."""
 
+    UNTIMED_SETTINGS: ClassVar[dict[str, Any]] = {}
+
     input_names: list[str]
     output_names: list[str]
     facts: dict[str, Any]
@@ -60,7 +62,7 @@ class Session(ABC):
 
 
 def refusal(what: str, error: Exception) -> SessionError:
-    cause = re.sub(r"Exception from \S+:\d+:", "", str(error))
+    cause = re.sub(r"Exception from \S+:\d+:|Load model from .*? failed:", "", str(error))
     return SessionError(f"{what}: {' '.join(cause.split())[:600]}")
 
 

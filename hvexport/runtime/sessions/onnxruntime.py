@@ -6,7 +6,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import onnxruntime as ort
 
@@ -31,6 +31,8 @@ def devices() -> list[str]:
 class OnnxRuntimeSession(Session):
     """Settings are `SessionOptions` attributes (enumerations by member name), configuration
     entries (any key with a dot in it) and `disabled_optimizers`, a list of names."""
+
+    UNTIMED_SETTINGS: ClassVar[dict[str, Any]] = {"session.intra_op.allow_spinning": "0"}
 
     def __init__(
         self,
