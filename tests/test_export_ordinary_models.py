@@ -292,6 +292,6 @@ def test_masks_pasted_in_a_loop_of_any_length():
 
     content = exported(Pastes(), 16)
     (loop,) = (node for node in onnx.load_from_string(content).graph.node if node.op_type == "Loop")
-    assert "ConstantOfShape" not in [node.op_type for node in loop.attribute[0].g.node]
+    assert [node.op_type for node in loop.attribute[0].g.node].count("Pad") == 2
     for x in (torch.randn(1, 3, 16, 16), -torch.ones(1, 3, 16, 16)):
         assert_outputs(content, [x], [Pastes()(x)])
