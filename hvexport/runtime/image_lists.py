@@ -57,12 +57,20 @@ def read_image_list(path: Path) -> ImageList:
         for number, text in rows:
             if len(text) > _MAX_LINE * 16:
                 raise _LineError(number, "it is too long: write `PATH LABEL` on each line")
-        table = _read_table(lines[start - 1], rows) if start else None
+        # A row of units may stand between the header and the data.
+        named = [line for line in lines[:start] if _names_labels(line[1])]
+        table = _read_table((named or lines[:start])[-1], rows) if start else None
         entries, columns = table or (list(map(_read_row, rows)), ())
         images = [_image(path.parent, entry, bool(entries[0][2])) for entry in entries]
     except _LineError as error:
         raise InputError(f"{path}, {error}") from error
     return ImageList(images, [label for *_, label in entries] if entries[0][2] else None, columns)
+
+
+def _names_labels(text: str) -> bool:
+    return any(
+        _LABEL_COLUMN.fullmatch(cell.strip(' "')) for cell in re.split("[,;|\t]", text.lower())
+    )
 
 
 def _image(folder: Path, entry: Entry, labelled: bool) -> Path:

@@ -273,6 +273,7 @@ def test_a_header_names_the_columns(listed, columns, separator, index, case):
     ("text", "expected"),
     [
         ("label,path/1,A/0,A", [1, 0]),
+        ("path,fold,label/(file),(count),(index)/A,0,1/A,1,0", [1, 0]),
         (",path/0,A/1,A", None),
         ("path,fold/A,0/A,1", None),
         ("image,species,fold/A,dog,0/A,cat,0", [1, 0]),
