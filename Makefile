@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: bench engines regress regress-small sweep test test-gpu test-slow demo
+.PHONY: bench engines regress regress-small sweep test test-gpu test-oldest test-slow demo
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -15,6 +15,14 @@ test: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+# The oldest release of each dependency that pyproject.toml allows, in an environment of its own.
+test-oldest: $(READY)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
+		--editable '.[tensorrt-rtx]' --group test
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

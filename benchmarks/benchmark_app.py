@@ -18,12 +18,12 @@ from pathlib import Path
 
 import numpy as np
 
-from hvexport.runtime.bundle import Bundle
+from hvexport.runtime.backends.openvino.session import cpu_properties
+from hvexport.runtime.bench.timing import time_interleaved
+from hvexport.runtime.bundle.folder import Bundle
+from hvexport.runtime.bundle.manifest import Candidate
 from hvexport.runtime.machine import this_machine, usable_cores
-from hvexport.runtime.manifest import Candidate
-from hvexport.runtime.sessions.openvino import cpu_properties
 from hvexport.runtime.text import aligned
-from hvexport.runtime.timing import race
 
 TOLERANCE = 0.10
 _ELEMENT_TYPES = {"float32": "f32", "uint8": "u8"}
@@ -67,7 +67,7 @@ def main() -> int:
         run = partial(session.run, args.bundle.samples()[0][0])
         ours, theirs = [], []
         for _ in range(args.rounds):
-            ours.append(race({"ours": run}, args.seconds)["ours"].p50_ms)
+            ours.append(time_interleaved({"ours": run}, args.seconds)["ours"].p50_ms)
             theirs.append(their_median(args.bundle, candidate, args.threads, args.seconds))
         our_ms, their_ms = statistics.median(ours), statistics.median(theirs)
         difference = statistics.median(np.divide(ours, theirs)) - 1

@@ -12,16 +12,16 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Case:
     model: str
-    photos: str = "imagenet"
+    images: str = "imagenet"
     options: dict = field(default_factory=dict)
     threads: int = 2
 
     def model_options(self, data: Path) -> dict:
         checkpoint = data / "weights" / f"{self.model}-flowers.safetensors"
-        return self.options | ({"weights": checkpoint} if self.photos == "flowers" else {})
+        return self.options | ({"weights": checkpoint} if self.images == "flowers" else {})
 
     def folders(self, data: Path) -> dict:
-        return {part: data / "data" / self.photos / part for part in ("calibration", "val")}
+        return {part: data / "data" / self.images / part for part in ("calibration", "val")}
 
 
 HEADLINE = {

@@ -66,7 +66,7 @@ def export(data, work):
         yield timed(f"`onnx {model}`", ways, work, rounds)
 
 
-def photos(data, work):
+def images(data, work):
     case = CASES["mixformer-b1"]
     few, val = case.folders(data).values()
     many = work / "many"
@@ -104,7 +104,7 @@ def bundles(data, work):
 
 
 def main():
-    parts = {part.__name__: part for part in (quick, export, photos, bundles)}
+    parts = {part.__name__: part for part in (quick, export, images, bundles)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

@@ -26,8 +26,8 @@ def peak_rate(threads):
     """Multiply-adds a millisecond in one large INT8 product: the arithmetic floor."""
     from onnx import numpy_helper, parser
 
-    from hvexport.runtime.sessions import open_session
-    from hvexport.runtime.timing import race
+    from hvexport.runtime.backends.registry import open_session
+    from hvexport.runtime.bench.timing import time_interleaved
 
     model = parser.parse_model(
         f"""<ir_version: 10, opset_import: ["": 20]>
@@ -36,7 +36,7 @@ def peak_rate(threads):
     model.graph.initializer.append(numpy_helper.from_array(np.ones((SIDE, SIDE), np.int8), "w"))
     session = open_session("onnxruntime", model.SerializeToString(), threads=threads)
     call = partial(session.infer, [np.ones((SIDE, SIDE), np.uint8)])
-    return SIDE**3 / race({"peak": call}, 1)["peak"].quantiles_ms[2]
+    return SIDE**3 / time_interleaved({"peak": call}, 1)["peak"].quantiles_ms[2]
 
 
 def closest(times, ours, peers):
@@ -50,32 +50,32 @@ def measure(name, data, work, seconds):
     from stock import StockTools
 
     import hvexport
-    from hvexport.capture.source import open_source
+    from hvexport.data.dataset import open_samples
     from hvexport.graph.shapes import infer_shapes
-    from hvexport.options import ModelOptions
-    from hvexport.quantize.sites import total_multiply_adds
-    from hvexport.runtime.bundle import Bundle
-    from hvexport.runtime.dataset import open_samples
-    from hvexport.runtime.judging import compare
-    from hvexport.runtime.timing import race
+    from hvexport.options.model import ModelOptions
+    from hvexport.quantize.points import total_macs
+    from hvexport.runtime.bench.timing import time_interleaved
+    from hvexport.runtime.bundle.folder import Bundle
+    from hvexport.runtime.tasks.validation import compare
+    from hvexport.sources.source import open_source
 
     case, folder = CASES[name], work / name
-    options, photos = case.model_options(data), case.folders(data)
+    options, images = case.model_options(data), case.folders(data)
     start = time.perf_counter()
     bundle = Bundle(
-        hvexport.build(case.model, folder / "bundle", threads=case.threads, **options, **photos)
+        hvexport.build(case.model, folder / "bundle", threads=case.threads, **options, **images)
     )
     build_seconds, manifest = time.perf_counter() - start, bundle.manifest
     with open_source(case.model, ModelOptions(**options)) as source:
         calibration, val = (
-            open_samples(p, source.inputs, source.preprocessing) for p in photos.values()
+            open_samples(p, source.inputs, source.preprocessing) for p in images.values()
         )
         batches = [feeds for feeds, _ in calibration.batches(manifest.batch)]
         tools = StockTools(source, batches, folder / "stock")
         stock = {(t, label): (exact, s) for t, label, exact, s in tools.sessions(case.threads)}
         inputs = list(batches[0].values())
         calls = {key: partial(session.infer, inputs) for key, (_, session) in stock.items()}
-        heats = race(calls, 0, min_rounds=2)
+        heats = time_interleaved(calls, 0, min_rounds=2)
 
         def within_budget(key):
             def run(feeds):
@@ -88,12 +88,11 @@ def measure(name, data, work, seconds):
                 {"stock": run},
                 val,
                 manifest.batch,
+                source.task,
                 exact={},
-                scores=source.scores,
-                classes=source.trained,
-                labels=None,
+                with_metrics=source.trained,
             )
-            return found["stock"].verdict("int8", manifest.budget).passed
+            return found["stock"].result("int8", manifest.budget).passed
 
         exact_run, known = bundle.open(next(c for c in manifest.kept if c.name == "fp32")).run, {}
 
@@ -103,7 +102,7 @@ def measure(name, data, work, seconds):
                 known[key] = exact_run(feeds)
             return known[key]
 
-        contenders = {}
+        candidates = {}
         for target in TARGETS:
             ranked = sorted(
                 (k for k in stock if k[0] == target), key=lambda k: min(heats[k].round_ms)
@@ -111,18 +110,18 @@ def measure(name, data, work, seconds):
             passing = filter(within_budget, ranked)
             keys = [key for key, _ in zip(passing, range(FINALISTS), strict=False)]
             keys += [key for key in ranked if stock[key][0]][:2]
-            contenders |= {key: calls[key] for key in keys}
+            candidates |= {key: calls[key] for key in keys}
             ours = hvexport.load(bundle.folder, target=target, threads=case.threads)
             exact = next(c for c in bundle.candidates([target]) if c.name == "fp32")
-            contenders[target, "ours"] = partial(ours, *inputs)
-            contenders[target, "ours in fp32"] = partial(
+            candidates[target, "ours"] = partial(ours, *inputs)
+            candidates[target, "ours in fp32"] = partial(
                 bundle.open(exact, case.threads).infer, inputs
             )
-    times = race(contenders, seconds)
+    times = time_interleaved(candidates, seconds)
     portable = ir.load(bundle.path("model.onnx"))
     infer_shapes(portable)
     result = {"build_s": build_seconds}
-    result["floor_ms"] = total_multiply_adds(portable.graph) / peak_rate(case.threads)
+    result["floor_ms"] = total_macs(portable.graph) / peak_rate(case.threads)
     for target in TARGETS:
         peers = [key for key in times if key in stock and key[0] == target]
         best, speedup = closest(times, (target, "ours"), peers)

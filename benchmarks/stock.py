@@ -17,8 +17,9 @@ import openvino as ov
 import torch
 from onnxruntime import quantization as ort_quantization
 
-from hvexport.runtime.sessions import SessionError, open_session
-from hvexport.runtime.sessions.openvino import HINT, precisions
+from hvexport.runtime.backends.openvino.session import HINT, precisions
+from hvexport.runtime.backends.registry import open_session
+from hvexport.runtime.backends.session import SessionError
 
 NO_REUSE = {"enable_mem_reuse": False}  # hvexport sets it, and so might an expert
 

@@ -35,11 +35,12 @@ SILENT = "SILENT ERROR"
 
 def measure(name: str, batch: str, tensorrt: bool) -> dict[str, Any]:
     from hvexport import HvexportError, export_onnx
-    from hvexport.capture.source import open_source
-    from hvexport.options import ModelOptions
-    from hvexport.runtime.metrics import Budget, judge
-    from hvexport.runtime.sessions import open_session
-    from hvexport.runtime.tensorrt_build import build_engine
+    from hvexport.options.model import ModelOptions
+    from hvexport.runtime.backends.registry import open_session
+    from hvexport.runtime.backends.tensorrt.engine import build_engine
+    from hvexport.runtime.tasks.budget import Budget
+    from hvexport.runtime.tasks.comparison import compare_outputs
+    from hvexport.sources.source import open_source
 
     options: dict[str, Any] = {"untrained": True, "batch": batch}
     with tempfile.TemporaryDirectory() as folder:
@@ -60,7 +61,7 @@ def measure(name: str, batch: str, tensorrt: bool) -> dict[str, Any]:
             expected = source.run(feeds)
         for target, column in (("onnxruntime", "ONNX Runtime"), ("openvino", "OpenVINO")):
             got = open_session(target, result.path).run(feeds)
-            verdict = judge(got, expected, "fp32", Budget(), source.scores)
+            verdict = compare_outputs(got, expected, "fp32", Budget(), source.task)
             row[column] = f"{verdict.error:.1e}"
             if not verdict.passed:
                 row["result"] = SILENT

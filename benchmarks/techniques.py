@@ -9,21 +9,21 @@ from pathlib import Path
 
 from cases import CASES, markdown
 
-from hvexport.capture.source import open_source
+from hvexport.data.dataset import open_samples
+from hvexport.export.portable import make_portable
 from hvexport.graph.files import file_bytes
-from hvexport.jobs.portable import make_portable
-from hvexport.options import ModelOptions
+from hvexport.options.model import ModelOptions
+from hvexport.quantize.assignment import precision_assignments
 from hvexport.quantize.calibration import Techniques, calibrate
-from hvexport.quantize.placement import placements
-from hvexport.runtime.dataset import open_samples
-from hvexport.runtime.judging import compare
-from hvexport.runtime.metrics import Budget
-from hvexport.runtime.sessions import open_session
-from hvexport.targets import TARGETS
+from hvexport.runtime.backends.registry import open_session
+from hvexport.runtime.tasks.budget import Budget
+from hvexport.runtime.tasks.validation import compare
+from hvexport.sources.source import open_source
+from hvexport.targets.registry import TARGETS
 
 TARGET = TARGETS["openvino"]
 NOTHING = Techniques(
-    "minmax", equalise=False, compensate=False, correct_bias=False, stand_ins=False
+    "minmax", equalize=False, compensate=False, correct_bias=False, approximations=False
 )
 STEPS = {
     "min-max ranges, nearest rounding": {},
@@ -37,17 +37,17 @@ MIXED = "+ placement by error against time"
 
 def session(calibration, encodings):
     model, integers = calibration.quantized(encodings, {}, paired=True)
-    TARGET.lower(model, TARGET.usual_form("int8"), integers)
+    TARGET.lower(model, TARGET.default_config("int8"), integers)
     return open_session(TARGET.name, file_bytes(model)).run
 
 
 def errors(case, data):
     with open_source(case.model, ModelOptions(**case.model_options(data))) as source:
-        photos, val = (
+        images, val = (
             open_samples(folder, source.inputs, source.preprocessing)
             for folder in case.folders(data).values()
         )
-        model, batches = make_portable(source).model, list(photos.shuffled())
+        model, batches = make_portable(source).model, list(images.shuffled())
         runs, techniques, calibration = {}, NOTHING, None
         for label, change in STEPS.items():
             techniques = replace(techniques, **change)
@@ -57,7 +57,7 @@ def errors(case, data):
                     batches,
                     batches[:16] if change else batches[:1],
                     techniques,
-                    source.scores,
+                    source.task.scores,
                 )
             calibration = replace(calibration, techniques=techniques, _rounded={})
             best = {
@@ -65,13 +65,13 @@ def errors(case, data):
             }
             runs[label] = session(calibration, best)
         # Layers are ranked as they are rounded, so placement needs a calibration of its own.
-        calibration = calibrate(model, batches, batches[:16], techniques, source.scores)
-        placement = next(placements(calibration, TARGET.rules, Budget().int8_error))
-        runs[MIXED] = session(calibration, placement.encodings)
-        found = compare(
-            source.run, runs, val, 1, exact={}, scores=source.scores, classes=False, labels=None
+        calibration = calibrate(model, batches, batches[:16], techniques, source.task.scores)
+        assignment = next(
+            precision_assignments(calibration, TARGET.cost_model, Budget().int8_error)
         )
-    return [comparison.verdict("int8", Budget()).error for comparison in found.values()]
+        runs[MIXED] = session(calibration, assignment.encodings)
+        found = compare(source.run, runs, val, 1, source.task, exact={}, with_metrics=False)
+    return [comparison.result("int8", Budget()).error for comparison in found.values()]
 
 
 def main():

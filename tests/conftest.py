@@ -27,31 +27,32 @@ def data_folder():
 
 
 @pytest.fixture(scope="session")
-def colour_photos(tmp_path_factory):
+def colour_images(tmp_path_factory):
     """Keywords for `build` that calibrate and judge the model in `hybrids` on separate photos."""
     import hybrids
 
     folder = tmp_path_factory.mktemp("colours")
     return {
-        "calibration": hybrids.write_photos(folder / "calibration", 5, seed=1),
-        "val": hybrids.write_photos(folder / "val", 15, seed=2),
+        "calibration": hybrids.write_images(folder / "calibration", 5, seed=1),
+        "val": hybrids.write_images(folder / "val", 15, seed=2),
         "size": hybrids.SIZE,
         "threads": 1,
     }
 
 
 @pytest.fixture(scope="module")
-def brief_races():
+def brief_benchmarks():
     """Races still run, but no test depends on who wins, so they need not be long."""
-    from hvexport.jobs import racing, tuning
-    from hvexport.runtime.timing import race
+    from hvexport.build import benchmark as racing
+    from hvexport.build import tuning
+    from hvexport.runtime.bench.timing import time_interleaved
 
-    def brief(contenders, seconds):
-        return race(contenders, 0, min_runs=1, pause=0)
+    def brief(candidates, seconds):
+        return time_interleaved(candidates, 0, min_runs=1, pause=0)
 
     with pytest.MonkeyPatch.context() as patch:
         for module in (racing, tuning):
-            patch.setattr(module, "race", brief)
+            patch.setattr(module, "time_interleaved", brief)
         yield
 
 

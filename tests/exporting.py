@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from hvexport import export_onnx
-from hvexport.runtime.output_error import relative_error
-from hvexport.runtime.sessions import open_session
+from hvexport.runtime.backends.registry import open_session
+from hvexport.runtime.tasks.output_error import relative_error
 
 CPU = ("onnxruntime", "openvino")
 

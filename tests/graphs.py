@@ -9,8 +9,8 @@ import onnx_ir as ir
 from hvexport.graph.files import file_bytes
 from hvexport.graph.layers import name_layers
 from hvexport.graph.shapes import infer_shapes
-from hvexport.runtime.output_error import relative_error
-from hvexport.runtime.sessions import open_session
+from hvexport.runtime.backends.registry import open_session
+from hvexport.runtime.tasks.output_error import relative_error
 
 
 def random(name, shape):

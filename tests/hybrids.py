@@ -60,7 +60,7 @@ def trained(gain=1.0):
     return model
 
 
-def write_photos(folder, each, seed):
+def write_images(folder, each, seed):
     random = np.random.default_rng(seed)
     for name, colour in COLOURS.items():
         (folder / name).mkdir(parents=True)

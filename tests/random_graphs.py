@@ -59,8 +59,8 @@ class Program:
 
     def affine(self, x, shape):
         sizes = [n if self.random.random() < 0.3 else 1 for n in shape[self.axis(shape) :]]
-        figures = np.abs(self.weights(prod(sizes))).reshape(sizes) + 0.5
-        return self.emit(self.random.choice(["Mul", "Add", "Sub", "Div"]), x, figures), shape
+        coefficients = np.abs(self.weights(prod(sizes))).reshape(sizes) + 0.5
+        return self.emit(self.random.choice(["Mul", "Add", "Sub", "Div"]), x, coefficients), shape
 
     def linear(self, x, shape):
         width = self.random.choice([shape[-1], 4, 6, 12]) if prod(shape[:-1]) < 300 else shape[-1]

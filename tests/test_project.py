@@ -12,9 +12,10 @@ from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("runtime", "report", "options", "zoo", "graph", "rewrites", "capture", "quantize"),
-    *("targets", "jobs", "testing", "cli"),
+    *("runtime", "data", "report", "options", "zoo", "sources", "graph", "rewrites", "capture"),
+    *("quantize", "targets", "export", "build", "regression", "testing", "cli"),
 ]
+SOURCE = {file.relative_to(ROOT / "hvexport"): file for file in ROOT.glob("hvexport/**/*.py")}
 
 
 def imports(file):
@@ -29,7 +30,8 @@ def imports(file):
 def test_imports_run_one_way(layer):
     files = [*(ROOT / "hvexport" / layer).rglob("*.py"), *(ROOT / "hvexport").glob(f"{layer}.py")]
     forbidden = [f"hvexport.{above}" for above in LAYERS[LAYERS.index(layer) + 1 :]]
-    forbidden += ["torch", "onnx", "onnx_ir"] * (layer in ("runtime", "report"))
+    forbidden += ["torch", "onnx", "onnx_ir"] * (layer in ("runtime", "data", "report"))
+    forbidden += ["rich", "typer", "filelock", "scipy"] * (layer in ("runtime", "data"))
     wrong = [
         (file.name, name)
         for file in files
@@ -37,6 +39,44 @@ def test_imports_run_one_way(layer):
         if any(f"{name}.".startswith(f"{prefix}.") for prefix in forbidden)
     ]
     assert files and not wrong
+
+
+def test_every_package_has_its_place_in_the_order():
+    tops = {name.parts[0].removesuffix(".py") for name in SOURCE}
+    assert tops == {*LAYERS, "__init__", "__main__"}
+
+
+def test_no_code_compares_with_a_targets_name():
+    from hvexport.targets.registry import TARGETS
+
+    found = [
+        (str(name), node.lineno)
+        for name, file in SOURCE.items()
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Compare)
+        if any(isinstance(n, ast.Constant) and n.value in TARGETS for n in ast.walk(node))
+    ]
+    assert not found
+
+
+@pytest.mark.parametrize(
+    ("pattern", "homes"),
+    [
+        (
+            r"torch\.(onnx\._internal|_subclasses|_ops|_C\.|fx\.experimental)",
+            ["capture/torch_internals"],
+        ),
+        (r"(?<!published_)top1", ["runtime/tasks/"]),
+    ],
+)
+def test_what_belongs_in_one_place_stays_there(pattern, homes):
+    found = [name.as_posix() for name, f in SOURCE.items() if re.search(pattern, f.read_text())]
+    assert found and not [name for name in found if not name.startswith((*homes, "zoo/"))]
+
+
+def test_the_build_package_does_not_hide_the_build_function():
+    code = "import hvexport.build.pipeline, hvexport; assert callable(hvexport.build)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_links_in_the_docs_lead_somewhere():

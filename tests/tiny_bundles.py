@@ -5,9 +5,10 @@ import onnx
 import openvino as ov
 from PIL import Image
 
-from hvexport.runtime.images import Preprocessing
-from hvexport.runtime.machine import this_machine
-from hvexport.runtime.manifest import (
+from hvexport.build.staging import stage_bundle
+from hvexport.runtime.backends.base import ENGINE, MODEL, WEIGHTS
+from hvexport.runtime.bench.timing import summarize
+from hvexport.runtime.bundle.manifest import (
     Candidate,
     LayerRecord,
     Manifest,
@@ -16,11 +17,13 @@ from hvexport.runtime.manifest import (
     RewriteReport,
     Selection,
     SourceRecord,
-    TensorSpec,
 )
-from hvexport.runtime.metrics import Accuracy
-from hvexport.runtime.staging import stage_bundle
-from hvexport.runtime.timing import summarize
+from hvexport.runtime.machine import this_machine
+from hvexport.runtime.tasks.classification import Classification
+from hvexport.runtime.tasks.comparison import Accuracy
+from hvexport.runtime.tasks.preprocessing import Preprocessing
+from hvexport.runtime.tasks.registry import no_metrics, task_record
+from hvexport.runtime.tensor_spec import TensorSpec
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220)}
 PREPROCESSING = Preprocessing((8, 8), (0.0,) * 3, (1.0,) * 3, crop=1.0)
@@ -49,7 +52,7 @@ def colour_scores(x):
     return 4 * x.mean((2, 3))
 
 
-def write_photos(folder, each):
+def write_images(folder, each):
     for name, colour in COLOURS.items():
         (folder / name).mkdir(parents=True)
         for index in range(each):
@@ -61,21 +64,26 @@ def write_photos(folder, each):
 
 def candidate(name, target, precision, *files, ms=1.0, error=1e-6, **more):
     latency = summarize([[ms, ms * 1.01]] * 6) if ms else None
-    accuracy = Accuracy(error, 100, agreement=1.0)
-    return Candidate(name, target, precision, [*files], accuracy=accuracy, latency=latency, **more)
+    accuracy = Accuracy(error, 100, metrics=no_metrics() | {"agreement": 1.0})
+    roles = [{"bin": WEIGHTS, "engine": ENGINE}.get(f.rpartition(".")[2], MODEL) for f in files]
+    return Candidate(
+        name, target, precision, [*files], roles=roles, accuracy=accuracy, latency=latency, **more
+    )
 
 
 def manifest_for(candidates, batch=1, frames=False, name="colours", trained=True):
-    image = ([batch, 8, 8, 3], "uint8") if frames else ([batch, 3, 8, 8], "float32")
+    image = ((batch, 8, 8, 3), "uint8") if frames else ((batch, 3, 8, 8), "float32")
     return Manifest(
         SourceRecord(name, trained, "0" * 64),
         [TensorSpec("x", *image)],
-        [TensorSpec("logits", [batch, 3])],
+        [TensorSpec("logits", (batch, 3))],
         this_machine(),
         preprocessing=PREPROCESSING,
         labels=list(COLOURS),
-        scores=["logits"],
-        reference=ReferenceRow(size_bytes=36, latency=summarize([[4.0]] * 6), top1=1.0),
+        task_record=task_record(Classification(("logits",), 3)),
+        reference=ReferenceRow(
+            size_bytes=36, latency=summarize([[4.0]] * 6), metrics={"top1": 1.0}
+        ),
         rewrites=RewriteReport([RewriteRecord("fold", "folded a scale", 2)], 9, 4, 3, 0),
         candidates=candidates,
         selected={

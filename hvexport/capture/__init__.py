@@ -1,1 +1,1 @@
-"""From a model's name to an nn.Module to an ONNX graph."""
+"""From a PyTorch module, or from another tool's file, to an ONNX graph."""

@@ -7,9 +7,10 @@ Each of those becomes the line through its two values.
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.capture.places import place_of
-from hvexport.graph.edit import Array, Emitter, constant, operands
+from hvexport.capture.locations import location_of
+from hvexport.graph.edit import Emitter, constant, operands
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.tensor_spec import Array
 
 BATCHES = (2, 3)  # not 1, which broadcasts and squeezes as no other size does
 
@@ -70,5 +71,5 @@ def _shape(small: ir.Shape | None, large: ir.Shape | None) -> ir.Shape | None:
 
 def _refusal(node: ir.Node, cause: str) -> InputError:
     return InputError(
-        f"the batch size cannot be dynamic: in {place_of(node)} {cause}. Give --batch a number"
+        f"the batch size cannot be dynamic: in {location_of(node)} {cause}. Give --batch a number"
     )

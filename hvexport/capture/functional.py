@@ -11,8 +11,16 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.onnx._internal.exporter import _core, _fx_passes
-from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+from hvexport.capture.torch_internals import (
+    ONNXRegistry,
+    OpOverload,
+    insert_type_promotion_nodes,
+    overload_name,
+    remove_assertion_nodes,
+    schema_of,
+    storage_id,
+)
 
 # In-place operators that act on each element alone, though PyTorch does not tag them so.
 _ALSO_PLAIN = ("detach_", "dropout_", "hardswish_", "hardsigmoid_", "hardtanh_", "leaky_relu_")
@@ -20,13 +28,13 @@ _ALSO_PLAIN = ("detach_", "dropout_", "hardswish_", "hardsigmoid_", "hardtanh_",
 
 def prepare_directly(program: ExportedProgram, registry: ONNXRegistry) -> bool:
     """Edits `program` so that every node has a translation, or says that it must be decomposed."""
-    _fx_passes.remove_assertion_nodes(program.graph_module)
+    remove_assertion_nodes(program.graph_module)
     nodes = list(program.graph.nodes)
     order = {node: position for position, node in enumerate(nodes)}
     sharing = defaultdict(list)
     for node in nodes:
         if isinstance(node.meta.get("val"), torch.Tensor):
-            sharing[_storage(node)].append(node)
+            sharing[storage_id(node.meta["val"])].append(node)
 
     targets = {}
     for node in nodes:
@@ -35,11 +43,11 @@ def prepare_directly(program: ExportedProgram, registry: ONNXRegistry) -> bool:
         if node.op != "call_function" or node.target is operator.getitem:
             continue
         targets[node] = node.target
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
             targets[node] = _out_of_place(node)
             if targets[node] is None:
                 return False
-            aliases = sharing[_storage(node)]
+            aliases = sharing[storage_id(node.meta["val"])]
             earlier = [alias for alias in aliases if order[alias] < order[node]]
             if not earlier or any(_outlives(alias, order[node], order) for alias in earlier):
                 return False
@@ -48,16 +56,8 @@ def prepare_directly(program: ExportedProgram, registry: ONNXRegistry) -> bool:
     for node, target in targets.items():
         node.target = target
     if any(map(_mixes_types, targets)):
-        _fx_passes.insert_type_promotion_nodes(program.graph_module)
+        insert_type_promotion_nodes(program.graph_module)
     return True
-
-
-def decompose(program: ExportedProgram, registry: ONNXRegistry) -> ExportedProgram:
-    return _core._prepare_exported_program_for_export(program, registry=registry)
-
-
-def _storage(node: Node) -> int:
-    return int(node.meta["val"].untyped_storage()._cdata)
 
 
 def _out_of_place(node: Node) -> Any:
@@ -68,8 +68,8 @@ def _out_of_place(node: Node) -> Any:
         return None
     if name != "detach_" and (torch.Tag.inplace_view in target.tags or _mixes_types(node)):
         return None
-    plain = getattr(getattr(torch.ops.aten, name[:-1], None), target._overloadname, None)
-    if plain is None or len(plain._schema.arguments) != len(target._schema.arguments):
+    plain = getattr(getattr(torch.ops.aten, name[:-1], None), overload_name(target), None)
+    if plain is None or len(schema_of(plain).arguments) != len(schema_of(target).arguments):
         return None
     return plain if torch.Tag.pointwise in plain.tags or name in _ALSO_PLAIN else None
 
@@ -82,7 +82,7 @@ def _outlives(alias: Node, position: int, order: dict[Node, int]) -> bool:
 def _mixes_types(node: Node) -> bool:
     """Whether PyTorch may have promoted an operand of `node` to another type."""
     target = node.target
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, OpOverload):
         return False
     name = target.overloadpacket.__name__
     if target.is_view or name in ("index", "reshape", "to", "expand", "pad"):

@@ -12,7 +12,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from hvexport.capture.torch_internals import (
+    OpOverload,
+    overload_name,
+    schema_of,
+    statically_known_true,
+)
 
 _ATEN = torch.ops.aten
 _WRITES = (_ATEN.index_put_.default, _ATEN.index_put.default)
@@ -79,7 +85,7 @@ class _MaskedWrite:
         between = (
             n for n, at in self.order.items() if self.order[read] < at < self.order[self.node]
         )
-        writes = (n for n in between if getattr(getattr(n.target, "_schema", 0), "is_mutable", 0))
+        writes = (n for n in between if getattr(schema_of(n.target), "is_mutable", False))
         return all(write.args[0] is read for write in writes)
 
     def _expanded(self, value: Any) -> Any:
@@ -109,8 +115,8 @@ def _is_gathered(value: Node, indices: Any) -> bool:
 
 def _pointwise(target: Any) -> Any:
     """The out-of-place form of an operator that acts on each element alone, or else None."""
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, OpOverload):
         return None
     packet = getattr(_ATEN, target.overloadpacket.__name__.removesuffix("_"), None)
-    plain = getattr(packet, target._overloadname, None)
+    plain = getattr(packet, overload_name(target), None)
     return plain if plain is not None and torch.Tag.pointwise in plain.tags else None

@@ -8,11 +8,11 @@ from onnx_ir.passes import common
 from onnxscript import version_converter
 
 from hvexport.capture.program import Axes
-from hvexport.capture.source import Source
 from hvexport.capture.translate import fold_small_constants
 from hvexport.graph.edit import Emitter, nodes, operand, operands
 from hvexport.graph.shapes import infer_shapes
 from hvexport.runtime.errors import InputError
+from hvexport.sources.source import Source
 
 
 def read_onnx(source: Source, axes: Axes) -> tuple[ir.Model, bool]:

@@ -10,30 +10,30 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import CodeType
 from typing import Any
 
 import sympy
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.fx import config as fx_config
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.fx.traceback import annotate, preserve_node_meta
-from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 from torch.overrides import TorchFunctionMode
-from torch.utils._sympy.printers import PythonPrinter
 
+from hvexport.capture.locations import SourceLocation, describe_frame, location_in, module_paths
 from hvexport.capture.module_state import attributes_restored
-from hvexport.capture.places import Place, describe_frame, module_paths, place_in
-from hvexport.capture.source import Source
 from hvexport.capture.symbolic import respell
+from hvexport.capture.torch_internals import (
+    compile_condition,
+    set_onnx_exporting_flag,
+    without_stack_traces,
+)
 from hvexport.capture.value_reads import READS, Line, reading_frame
-from hvexport.graph.edit import Array
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log
+from hvexport.runtime.tensor_spec import Array
+from hvexport.sources.source import Source
 
-PLACE = "hvexport.place"  # the key of a traced node's Place in its custom metadata
+LOCATION = "hvexport.place"  # the key of a traced node's Place in its custom metadata
 WRAPPED = "model"  # what the wrapper puts before each parameter's name
 _PROGRESS_SECONDS = 3
 _MOST_MINUTES = 10  # for a dynamic size, whose algebra can grow without bound
@@ -57,14 +57,14 @@ class Condition:
     def holds(self, sizes: Mapping[str, int]) -> bool:
         values = {str(symbol): sizes[name] for symbol, name in self.symbols.items()}
         try:
-            return bool(eval(self._code, dict(SYMPY_INTERP), values))
+            return self._compiled(values)
         except (ZeroDivisionError, ValueError):
             return False
 
     @cached_property
-    def _code(self) -> CodeType:
+    def _compiled(self) -> Callable[[dict[str, int]], bool]:
         """Hundreds of conditions are tried at thousands of sizes, which SymPy is too slow for."""
-        return compile(PythonPrinter().doprint(self.claim), "<condition>", "eval")
+        return compile_condition(self.claim)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class _Watcher(TorchFunctionMode):
         self.guards: list[Any] = []
         self.deadline = time.process_time() + 60 * _MOST_MINUTES
         self.sizes: dict[str, Any] = {}
-        self.guard_places: dict[int, Place] = {}
+        self.guard_locations: dict[int, SourceLocation] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -98,26 +98,28 @@ class _Watcher(TorchFunctionMode):
             frame = reading_frame()
             if (line := (frame.f_code, frame.f_lasti)) in self.checks:
                 return self.checks[line]
-        place = place_in(traceback.walk_stack(sys._getframe()), self.paths) or Place("", None)
-        self._show_progress(place)
+        location = location_in(traceback.walk_stack(sys._getframe()), self.paths) or SourceLocation(
+            "", None
+        )
+        self._show_progress(location)
         if len(self.sizes) > 1 and time.process_time() > self.deadline:
             raise InputError(
-                f"the size cannot be dynamic: tracing had reached only {place} after "
+                f"the size cannot be dynamic: tracing had reached only {location} after "
                 f"{_MOST_MINUTES} minutes. Leave out --dynamic-size, and export once for each size"
             )
         known = len(self.guards)
-        with annotate({PLACE: place}):
+        with annotate({LOCATION: location}):
             if len(self.sizes) > 1:  # more than the batch
                 func, args, kwargs = respell((func, args, kwargs or {}), [*self.sizes.values()])
             result = func(*args, **kwargs or {})
-        self.guard_places.update(dict.fromkeys(range(known, len(self.guards)), place))
+        self.guard_locations.update(dict.fromkeys(range(known, len(self.guards)), location))
         return result
 
-    def _show_progress(self, place: Place) -> None:
+    def _show_progress(self, location: SourceLocation) -> None:
         if time.monotonic() - self.shown > _PROGRESS_SECONDS:
             self.shown, disabled = time.monotonic(), logging.root.manager.disable
             logging.disable(logging.NOTSET)  # `quiet` has switched all logging off
-            log.info("tracing %s", place)
+            log.info("tracing %s", location)
             logging.disable(disabled)
 
 
@@ -161,9 +163,9 @@ def _conditions(watcher: _Watcher, symbols: Mapping[sympy.Symbol, str]) -> list[
     conditions: dict[sympy.Basic, Condition] = {}
     for number, guard in enumerate(watcher.guards):
         if guard.expr.free_symbols <= symbols.keys() and guard.expr not in conditions:
-            place = watcher.guard_places.get(number)
-            where = str(place) if place else describe_frame(guard.sloc.framework_loc)
-            conditions[guard.expr] = Condition(guard.expr, symbols, where, place is None)
+            location = watcher.guard_locations.get(number)
+            where = str(location) if location else describe_frame(guard.sloc.framework_loc)
+            conditions[guard.expr] = Condition(guard.expr, symbols, where, location is None)
     return list(conditions.values())
 
 
@@ -190,12 +192,14 @@ def _frozen(
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """PyTorch warns about its own internals, and prints a whole graph when a trace fails."""
-    disabled, untraced = logging.root.manager.disable, fx_config.do_not_emit_stack_traces
+    disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
-    fx_config.do_not_emit_stack_traces = True
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with (
+            without_stack_traces(),
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
             yield
     finally:
         logging.disable(disabled)
-        fx_config.do_not_emit_stack_traces = untraced

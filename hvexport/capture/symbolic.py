@@ -1,18 +1,23 @@
 """Keeping the sizes of a trace with a dynamic height and width free, and their algebra small."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from fractions import Fraction
+from functools import partial
 from itertools import combinations
 from typing import Any
-from unittest.mock import patch
 
 import sympy
 import torch
 import torch.nn.functional as F
-from torch._subclasses import fake_impls
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols
+
+from hvexport.capture.torch_internals import (
+    free_unbacked_symbols,
+    has_free_symbols,
+    traced_views,
+    unsimplified,
+)
 
 Invocation = tuple[Callable[..., Any], Any, dict[str, Any]]
 _RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
@@ -52,7 +57,7 @@ def _inferred(x: torch.Tensor, given: Sequence[Any], inputs: Sequence[Any]) -> A
     quotients in its own, and soon a single operator takes minutes to trace.
     """
     points = [
-        {n.node._expr: sympy.Integer(n.node.hint * probe[i % 3]) for i, n in enumerate(inputs)}
+        {unsimplified(n): sympy.Integer(n.node.hint * probe[i % 3]) for i, n in enumerate(inputs)}
         for probe in _PROBES
     ]
 
@@ -73,21 +78,20 @@ def _inferred(x: torch.Tensor, given: Sequence[Any], inputs: Sequence[Any]) -> A
     return None
 
 
-@contextmanager
-def plain_views() -> Iterator[None]:
+def plain_views() -> AbstractContextManager[None]:
     """Gives a view of contiguous data the very sizes that were asked for.
 
     PyTorch derives them from the old sizes, as quotients that it cannot reduce. For MixFormer,
     that makes a trace five times as slow.
     """
-    table, aten = fake_impls.op_implementations_dict, torch.ops.aten
-    stock = table[aten.view.default]
+    return traced_views(lambda stock: partial(_plain_view, stock))
 
-    def view(mode: Any, func: Any, x: torch.Tensor, sizes: Any, *args: Any, **kwargs: Any) -> Any:
-        symbolic = has_free_symbols(x) and not free_unbacked_symbols([x, *sizes])
-        if not symbolic or -1 in (n for n in sizes if isinstance(n, int)) or not x.is_contiguous():
-            return stock(mode, func, x, sizes, *args, **kwargs)
-        return x.as_strided(sizes, [math.prod(sizes[n + 1 :]) for n in range(len(sizes))])
 
-    with patch.dict(table, dict.fromkeys((aten.view.default, aten._unsafe_view.default), view)):
-        yield
+def _plain_view(
+    stock: Callable[..., Any], mode: Any, func: Any, x: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    sizes = args[0]
+    symbolic = has_free_symbols(x) and not free_unbacked_symbols([x, *sizes])
+    if not symbolic or -1 in (n for n in sizes if isinstance(n, int)) or not x.is_contiguous():
+        return stock(mode, func, x, *args, **kwargs)
+    return x.as_strided(sizes, [math.prod(sizes[n + 1 :]) for n in range(len(sizes))])

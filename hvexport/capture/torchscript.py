@@ -13,15 +13,17 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
+from hvexport.capture.locations import model_file
 from hvexport.capture.module_state import attributes_restored
 from hvexport.capture.onnx_file import prepare_graph
-from hvexport.capture.places import is_library, model_file
 from hvexport.capture.program import WRAPPED, Axes
-from hvexport.capture.source import Source
+from hvexport.capture.torch_internals import silence_torchscript_exporter
 from hvexport.capture.value_reads import Read, ValueReads
 from hvexport.graph.files import LINE
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.tensors import Feeds
+from hvexport.runtime.tensor_spec import Feeds
+from hvexport.sources.source import Source
+from hvexport.sources.user_errors import is_library
 
 _NEWEST_OPSET = 20
 _FRAME = re.compile(r"^(.+)\((\d+)\): (\S+)$", re.MULTILINE)
@@ -34,7 +36,7 @@ def trace_with_torchscript(source: Source, feeds: Feeds, axes: Axes) -> tuple[ir
 
     class Wrapper(nn.Module):
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            torch._C._jit_set_onnx_log_enabled(False)  # or `verbose` prints the whole graph
+            silence_torchscript_exporter()  # or `verbose` prints the whole graph
             with attributes_restored(module), watcher:
                 return tuple(forward(tensors).values())
 
@@ -76,13 +78,13 @@ def _refuse_frozen_branches(reads: Iterable[Read], axes: Axes) -> None:
     for read in (read for read in reads if not read.is_check):
         if read.of_contents:
             raise InputError(
-                f"stage capture: the model cannot be traced in {read.place}: Python reads a "
+                f"stage capture: the model cannot be traced in {read.location}: Python reads a "
                 "tensor's value, as in `if`. Write that line with tensor operators alone, such as "
                 "torch.where"
             )
         if axes and read.is_users_branch:
             raise InputError(
-                f"the input's shape cannot be dynamic: {read.place} branches on a size, and only "
+                f"the shape cannot be dynamic: {read.location} branches on a size, and only "
                 "the TorchScript tracer, which keeps one branch, takes this model. Give --batch a "
                 "number, and leave out --dynamic-size"
             )

@@ -8,26 +8,25 @@ from itertools import chain
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import OutputFixPass
-from torch._subclasses.fake_tensor import DataDependentOutputException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from hvexport.capture import frozen_batch
+from hvexport.capture.locations import explain
 from hvexport.capture.module_state import attributes_restored
 from hvexport.capture.onnx_file import read_onnx
-from hvexport.capture.places import explain
 from hvexport.capture.program import Axes, Condition, Program, export, quiet
-from hvexport.capture.sampling import Size
-from hvexport.capture.source import Source
 from hvexport.capture.symbolic import plain_views
-from hvexport.capture.threads import torch_threads
+from hvexport.capture.torch_internals import VALUE_READ_ERRORS
 from hvexport.capture.torchscript import trace_with_torchscript
 from hvexport.capture.translate import UntraceableError, fold_small_constants, translate
 from hvexport.capture.value_reads import Read, ValueReads
-from hvexport.graph.edit import Array, fresh_name
+from hvexport.graph.edit import fresh_name
 from hvexport.runtime.contention import untimed_threads
 from hvexport.runtime.errors import HvexportError, InputError
 from hvexport.runtime.progress import log
-from hvexport.runtime.tensors import Feeds
+from hvexport.runtime.tensor_spec import Array, Feeds
+from hvexport.sources.sampling import Size
+from hvexport.sources.source import Source
+from hvexport.sources.threads import torch_threads
 
 TRACING_SEED = 0
 _SQUEEZE = torch.ops.aten.squeeze.default
@@ -89,7 +88,9 @@ def _with_torchscript(
 
 
 def _checks_note(reads: Sequence[Read]) -> list[str]:
-    places = dict.fromkeys(str(read.place) for read in reads if read.is_check and read.of_contents)
+    places = dict.fromkeys(
+        str(read.location) for read in reads if read.is_check and read.of_contents
+    )
     more = f" and {len(places) - 1} more" * (len(places) > 1)
     return [f"the file leaves out the check on values in {p}{more}" for p in list(places)[:1]]
 
@@ -196,7 +197,7 @@ def _exported(source: Source, feeds: Feeds, axes: Axes) -> Program:
     assert source.module is not None and source.forward is not None
     try:
         return export(source, feeds, axes, {})
-    except (GuardOnDataDependentSymNode, DataDependentOutputException):
+    except VALUE_READ_ERRORS:
         with torch.no_grad(), attributes_restored(source.module):
             tensors = list(map(torch.tensor, feeds.values()))
             with ValueReads(source.module) as watcher:

@@ -11,15 +11,22 @@ import torch
 from onnx_ir.passes import common
 from onnxscript import optimizer, version_converter
 from torch.export import ExportedProgram
-from torch.onnx._internal.exporter import _core, _errors
-from torch.onnx._internal.exporter._registration import OnnxDecompMeta, ONNXRegistry
 
 from hvexport.capture import functional
 from hvexport.capture.aten import TRANSLATIONS, Call
 from hvexport.capture.aten.call import Translation
+from hvexport.capture.locations import SourceLocation
 from hvexport.capture.masked_writes import drop_empty_writes, select_masked_writes
-from hvexport.capture.places import Place
-from hvexport.capture.program import PLACE, WRAPPED
+from hvexport.capture.program import LOCATION, WRAPPED
+from hvexport.capture.torch_internals import (
+    ConversionError,
+    DispatchError,
+    ONNXRegistry,
+    decompose,
+    program_to_onnx,
+    register_translation,
+    schema_of,
+)
 from hvexport.graph.edit import attribute, constant, prune
 from hvexport.graph.files import LINE
 from hvexport.runtime.errors import InputError
@@ -38,7 +45,7 @@ def translate(program: ExportedProgram, opset: int, symbols: Mapping[Any, str]) 
         with suppress(InputError):  # a decomposition may have what the direct translation lacks
             model = _translate(program, opset)
     if model is None:
-        program = functional.decompose(program, registry)
+        program = decompose(program, registry)
         model = _translate(program, opset)
     _name_sizes(model, program, symbols)
     version_converter.convert_version(model, opset)
@@ -69,14 +76,13 @@ def _registry() -> ONNXRegistry:
     for target, translation in TRANSLATIONS.items():
         stock = [meta for meta in registry.get_decomps(target) if not meta.is_complex]
         function = _with_fallback(translation, stock[0].onnx_function if stock else None)
-        ours = OnnxDecompMeta(function, target, None, is_custom=True, skip_signature_inference=True)
-        registry._register(target, ours)
+        register_translation(registry, target, function)
     return registry
 
 
 def _with_fallback(translation: Translation, stock: Callable[..., Any] | None) -> Translation:
     def function(*args: Any, call: Call, **kwargs: Any) -> Any:
-        rest = call.target._schema.arguments[len(args) :]
+        rest = schema_of(call.target).arguments[len(args) :]
         result = translation(call, *args, *(kwargs.get(a.name, a.default_value) for a in rest))
         if result is not None:
             return result
@@ -97,10 +103,8 @@ def _translate(program: ExportedProgram, opset: int) -> ir.Model:
     for node, kwargs in ours.items():
         node.kwargs = {**kwargs, "call": Call(node, opset)}
     try:
-        model: ir.Model = _core._exported_program_to_onnx_program(
-            program, registry=_registry()
-        ).model
-    except _errors.ConversionError as error:
+        model = program_to_onnx(program, _registry())
+    except ConversionError as error:
         raise _refusal(error) from error
     finally:
         for node, kwargs in ours.items():
@@ -111,11 +115,11 @@ def _translate(program: ExportedProgram, opset: int) -> ir.Model:
     for value in (*model.graph.inputs, *model.graph.initializers.values(), *model.graph.outputs):
         value.metadata_props.clear()
     for number, made in enumerate(model.graph):
-        place = origins.get(made, Place("", None))
+        location = origins.get(made, SourceLocation("", None))
         made.meta.clear()
-        made.name = f"{place.module}/{made.op_type}_{number}"
-        if place.line:
-            made.metadata_props[LINE] = place.line
+        made.name = f"{location.module}/{made.op_type}_{number}"
+        if location.line:
+            made.metadata_props[LINE] = location.line
     return model
 
 
@@ -124,17 +128,17 @@ def _is_complex(node: torch.fx.Node) -> bool:
     return isinstance(value := node.meta.get("val"), torch.Tensor) and value.is_complex()
 
 
-def _origin(node: torch.fx.Node) -> Place:
+def _origin(node: torch.fx.Node) -> SourceLocation:
     """A node that a pass inserted takes the place of its reader."""
-    while PLACE not in node.meta.get("custom", {}):
+    while LOCATION not in node.meta.get("custom", {}):
         if not node.users:
-            return Place("", None)
+            return SourceLocation("", None)
         node = next(iter(node.users))
-    place: Place = node.meta["custom"][PLACE]
-    return place
+    location: SourceLocation = node.meta["custom"][LOCATION]
+    return location
 
 
-def _refusal(error: _errors.ConversionError) -> InputError:
+def _refusal(error: ConversionError) -> InputError:
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next
@@ -143,7 +147,7 @@ def _refusal(error: _errors.ConversionError) -> InputError:
     root: BaseException = error
     while root.__cause__ is not None:
         root = root.__cause__
-    missing = isinstance(root, _errors.DispatchError)
+    missing = isinstance(root, DispatchError)
     cause = "ONNX has no such operator" if missing else str(root).split("\n")[0][:300]
     return UntraceableError(
         f"stage capture: cannot export {node.target} in {_origin(node)}: {cause}. "

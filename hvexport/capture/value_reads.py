@@ -21,7 +21,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from hvexport.capture.places import Place, is_library, module_paths, place_in
+from hvexport.capture.locations import SourceLocation, location_in, module_paths
+from hvexport.sources.user_errors import is_library
 
 READS = {
     *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "item"),
@@ -42,7 +43,7 @@ Line = tuple[CodeType, int]
 @dataclass(frozen=True)
 class Read:
     line: Line
-    place: Place
+    location: SourceLocation
     value: Any
     is_check: bool
     of_contents: bool
@@ -91,14 +92,17 @@ class ValueReads(TorchFunctionMode):
 
     def _record(self, name: str, value: Any, of_contents: bool) -> None:
         frame = reading_frame()
-        file, place = frame.f_code.co_filename, place_in(traceback.walk_stack(frame), self._paths)
+        file, location = (
+            frame.f_code.co_filename,
+            location_in(traceback.walk_stack(frame), self._paths),
+        )
         is_check = frame.f_lineno in _check_lines(
             "".join(linecache.getlines(file, frame.f_globals))
         )
         branch = name == "__bool__" and not is_library(file)
         line = (frame.f_code, frame.f_lasti)
         self.reads.append(
-            Read(line, place or Place("", None), value, is_check, of_contents, branch)
+            Read(line, location or SourceLocation("", None), value, is_check, of_contents, branch)
         )
 
 

@@ -4,6 +4,7 @@ Command modules import anything heavy inside the function, which keeps `--help` 
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Annotated, Any
@@ -11,14 +12,15 @@ from typing import Annotated, Any
 import typer
 
 import hvexport
-from hvexport.runtime import flags
+from hvexport.runtime.bench import flags
 from hvexport.runtime.console import Outcome, run_command
+from hvexport.runtime.progress import Display
 
 # Command name -> "module:function" in this package, in the order that `--help` shows.
 COMMANDS: dict[str, str] = {
     "list": "info:list_models",
-    "onnx": "onnx:onnx",
-    "build": "build:build",
+    "onnx": "models:onnx",
+    "build": "models:build",
     "verify": "bundles:verify",
     "bench": "bundles:bench",
     "predict": "bundles:predict",
@@ -58,11 +60,19 @@ def _options(
     pass
 
 
+def _display() -> Display:
+    if not sys.stdout.isatty() and not sys.stderr.isatty():
+        return Display()
+    from hvexport.report.terminal import RichDisplay
+
+    return RichDisplay()
+
+
 def _register(name: str, function: Callable[..., Outcome]) -> None:
     """Add `function` as a command, with the flags and error handling that all commands share."""
 
     def command(as_json: bool, quiet: bool, **arguments: Any) -> None:
-        raise typer.Exit(run_command(lambda: function(**arguments), as_json, quiet))
+        raise typer.Exit(run_command(lambda: function(**arguments), as_json, quiet, _display()))
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = list(inspect.signature(function, eval_str=True).parameters.values()) + [

@@ -6,14 +6,16 @@ from typing import Annotated
 import typer
 
 import hvexport
-from hvexport.cli import completion
-from hvexport.runtime import flags
+from hvexport.runtime.backends.registry import BACKENDS
+from hvexport.runtime.bench import flags
 from hvexport.runtime.console import Outcome
 
 Folder = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder written by `build`.")]
 Targets = Annotated[
     list[str] | None,
-    typer.Option("--target", metavar="T", help=flags.TARGETS, autocompletion=completion.targets),
+    typer.Option(
+        "--target", metavar="T", help=flags.TARGET_LIST, autocompletion=lambda: list(BACKENDS)
+    ),
 ]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help=flags.DEVICE)]
@@ -35,7 +37,7 @@ def verify(
     result = hvexport.verify(
         bundle, val, targets=targets or (), threads=threads, device=device, provider=provider
     )
-    return Outcome(result, str(result), result.passed)
+    return Outcome(result, result.parts(), result.passed)
 
 
 def bench(
@@ -63,7 +65,7 @@ def bench(
     ] = None,
 ) -> Outcome:
     """Check and time a bundle's candidates, here or over ssh."""
-    from hvexport.runtime.remote import Remote
+    from hvexport.runtime.bench.remote import Remote
 
     result = hvexport.bench(
         bundle,
@@ -77,7 +79,7 @@ def bench(
         ssh=None if ssh is None else Remote(ssh, python, ssh_option or ()),
         output=output,
     )
-    return Outcome(result, result.text(profile), result.passed)
+    return Outcome(result, result.parts(profile), result.passed)
 
 
 def predict(
@@ -89,7 +91,7 @@ def predict(
         typer.Option(
             metavar="T",
             help="Default: the fastest that runs here.",
-            autocompletion=completion.targets,
+            autocompletion=lambda: list(BACKENDS),
         ),
     ] = None,
     candidate: Annotated[
@@ -106,7 +108,7 @@ def predict(
     result = hvexport.predict(
         bundle, images, top=top, target=target, threads=threads, device=device, candidate=candidate
     )
-    return Outcome(result, str(result))
+    return Outcome(result, [str(result)])
 
 
 def report(
@@ -124,4 +126,4 @@ def report(
 ) -> Outcome:
     """Write a report on bundles and devices: HTML, Markdown or CSV."""
     path = hvexport.write_report(sources, output, format)
-    return Outcome({"path": path}, f"wrote {path}")
+    return Outcome({"path": path}, [f"wrote {path}"])

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import hvexport
 from hvexport.runtime.console import Outcome
 from hvexport.runtime.errors import InputError
 
@@ -26,10 +27,8 @@ def check(
     ] = None,
 ) -> Outcome:
     """Build recipes, and fail where one has regressed from its baseline."""
-    from hvexport.jobs import check as job
-
-    report = job.check(recipes, update=update, shard=shard, junit=junit, summary=summary)
+    report = hvexport.check(recipes, update=update, shard=shard, junit=junit, summary=summary)
     unusable = [result for result in report.recipes if result.bad_input]
     if unusable and unusable == report.recipes:
         raise InputError("\n".join(str(result.error) for result in unusable))
-    return Outcome(report, str(report), report.passed, bool(unusable))
+    return Outcome(report, [str(report)], report.passed, bool(unusable))

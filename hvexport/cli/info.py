@@ -2,7 +2,7 @@
 
 import hvexport
 from hvexport.runtime.console import Outcome
-from hvexport.runtime.text import aligned
+from hvexport.runtime.text import TextTable
 from hvexport.zoo.catalog import CATALOG
 
 
@@ -19,7 +19,8 @@ def list_models() -> Outcome:
         }
         for entry in CATALOG.values()
     ]
-    rows = [["model", "size", "parameters", "published top-1", "--pretrained"]] + [
+    headings = ["model", "size", "parameters", "published top-1", "--pretrained"]
+    rows = [
         [
             entry.name,
             str(entry.size),
@@ -30,10 +31,12 @@ def list_models() -> Outcome:
         for entry in CATALOG.values()
     ]
     others = "MODEL may also be timm:NAME, FILE.py:FACTORY, package.module:FACTORY or FILE.onnx."
-    return Outcome(models, f"{aligned(rows, [False, True, True, True, False])}\n\n{others}")
+    return Outcome(
+        models, [TextTable(headings, rows, [False, True, True, True, False]), "", others]
+    )
 
 
 def doctor() -> Outcome:
     """Say which back ends, devices and precisions work here."""
     diagnosis = hvexport.doctor()
-    return Outcome(diagnosis, str(diagnosis))
+    return Outcome(diagnosis, diagnosis.parts())

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-Array = NDArray[Any]
+from hvexport.runtime.tensor_spec import Array
 
 KEY = "hvexport.layer"
 """Node metadata: the PyTorch parameter that a layer's weights came from."""

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, operands
-from hvexport.runtime.sessions import Session, open_session
+from hvexport.graph.edit import operands
+from hvexport.runtime.backends.registry import open_session
+from hvexport.runtime.backends.session import Session
+from hvexport.runtime.tensor_spec import Array
 
 Feeds = Mapping[str, Array]
 

@@ -8,9 +8,9 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.data_movement import unshaped
 from hvexport.graph.edit import (
     KEY,
-    Array,
     Emitter,
     attribute,
     attributes,
@@ -23,8 +23,8 @@ from hvexport.graph.edit import (
     redirect,
     sole_consumer,
 )
-from hvexport.graph.moves import unshaped
 from hvexport.graph.shapes import dims, one_sample
+from hvexport.runtime.tensor_spec import Array
 
 # With fewer channels, as in an image, gathering patches costs more than the convolution.
 _MIN_PATCH_CHANNELS = 8
@@ -141,7 +141,7 @@ class Layer:
         return np.zeros(len(self.weight), np.float32) if stored is None else stored.ravel()
 
     @property
-    def multiply_adds(self) -> int:
+    def macs(self) -> int:
         """For one sample; a size that is not known counts as one position."""
         outputs = one_sample(dims(self.output) or self.weight.shape[:1])
         return prod(self.weight.shape[1:]) * prod(outputs)

@@ -13,20 +13,20 @@ from math import prod
 
 import onnx_ir as ir
 
+from hvexport.graph.data_movement import chain_from, readers
 from hvexport.graph.edit import Emitter, replace, sole_consumer
 from hvexport.graph.layers import Layer, layers
-from hvexport.graph.moves import chain_from, readers
 from hvexport.graph.ops import silu_of
 from hvexport.graph.shapes import dims, known_dims, one_sample
-from hvexport.quantize.curves import steps
+from hvexport.quantize.approximations import steps
 
 _MIN_SIZE = 8192
 
 
 @dataclass(frozen=True)
-class StandIn:
-    curve: str
-    figures: tuple[float, ...]
+class Approximation:
+    formula: str
+    coefficients: tuple[float, ...]
     error: float = 0.0  # squared and relative, at the model's output
 
 
@@ -45,10 +45,10 @@ class Activation:
     def size(self) -> int:
         return prod(one_sample(known_dims(self.input)))
 
-    def imitated(self, stand_in: StandIn) -> list[ir.Value]:
+    def imitated(self, approximation: Approximation) -> list[ir.Value]:
         """What each step of the curve gives."""
         emit, values = Emitter(self.last), [self.input]
-        for op, figure in steps(stand_in.curve, stand_in.figures):
+        for op, figure in steps(approximation.formula, approximation.coefficients):
             value = values[-1]
             if op == "SiLU":
                 value = emit("Mul", value, emit("Sigmoid", value))
@@ -73,12 +73,14 @@ def find_activations(graph: ir.Graph) -> list[Activation]:
     return found
 
 
-def insert_stand_ins(model: ir.Model, stand_ins: Mapping[str, StandIn]) -> list[ir.Node]:
+def insert_approximations(
+    model: ir.Model, approximations: Mapping[str, Approximation]
+) -> list[ir.Node]:
     """Returns the scale and shift that each starts with, which its layer can absorb."""
     leading: list[ir.Node] = []
     for activation in find_activations(model.graph):
-        if activation.key in stand_ins:
-            values = activation.imitated(stand_ins[activation.key])
+        if activation.key in approximations:
+            values = activation.imitated(approximations[activation.key])
             replace(activation.last.outputs[0], values[-1])
             leading += filter(None, (value.producer() for value in values[:2]))
     return leading

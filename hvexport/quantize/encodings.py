@@ -12,16 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvexport.graph.edit import Array, sole_consumer
+from hvexport.graph.edit import sole_consumer
 from hvexport.graph.ops import silu_of
+from hvexport.quantize.points import QuantizationPoint
 from hvexport.quantize.ranges import Criterion, Range, choose_range
-from hvexport.quantize.sites import Site
 from hvexport.quantize.statistics import Histogram, Statistics
+from hvexport.runtime.tensor_spec import Array
 
 WIDTH_STEPS = 8
 """Widths are kept in steps of an eighth of an octave, so that a table can store one in a byte."""
 
-_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _FEW_ROWS, _MOST_ROOM = 200, 3.0
 _NARROWEST = 2.0**-10
 # Error-compensating rounding removes about this share of the weights' rounding noise.
@@ -32,7 +33,7 @@ _DEAD_BELOW = {"Relu": 0.0, "HardSwish": -3.0, "Gelu": -4.0, "SiLU": -9.0}
 
 @dataclass(frozen=True)
 class Encoding:
-    strength: float
+    alpha: float
     shifted: bool
     range: Range
     noise: float  # predicted squared error in the layers' output, summed over its channels
@@ -61,46 +62,48 @@ class Summary:
         return self.mean * np.float32(encoding.shifted)
 
     def scale(self, encoding: Encoding) -> Array:
-        return self.width ** np.float32(encoding.strength)
+        return self.width ** np.float32(encoding.alpha)
 
 
-def summarize(site: Site, statistics: Statistics, criterion: Criterion, equalise: bool) -> Summary:
+def summarize(
+    point: QuantizationPoint, statistics: Statistics, criterion: Criterion, equalize: bool
+) -> Summary:
     histogram = statistics.inputs
     mean, width = histogram.mean.bfloat16().float(), _widths(histogram.low, histogram.high)
-    search = _Search(site, histogram, mean, criterion)
+    search = _Search(point, histogram, mean, criterion)
     kinds = [(0.0, False)]
-    if equalise:
-        shifts = (False,) if site.layers[0].is_padded else (False, True)
-        kinds = [(strength, shifted) for shifted in shifts for strength in _STRENGTHS]
+    if equalize:
+        shifts = (False,) if point.layers[0].is_padded else (False, True)
+        kinds = [(alpha, shifted) for shifted in shifts for alpha in _ALPHAS]
     trials = {kind: search.held_out(*kind) for kind in kinds}
     best = {(kind[0] > 0, kind[1]): kind for kind in sorted(kinds, key=lambda k: -trials[k][1])}
     # A tensor with one row a photo, such as a class token, shows little of its tails.
     room = min(1 + _FEW_ROWS * len(mean) / float(search.counts.sum()), _MOST_ROOM)
     unsigned, signed = [], []
-    for strength, shifted in sorted(best.values()):
-        fit = partial(search.fit, width**strength, shifted, search.counts.sum(0))
+    for alpha, shifted in sorted(best.values()):
+        fit = partial(search.fit, width**alpha, shifted, search.counts.sum(0))
         (lopsided, seen), (even, seen_even) = fit(symmetric=False), fit(symmetric=True)
-        needed, noise = trials[strength, shifted]
+        needed, noise = trials[alpha, shifted]
         # Channels scaled to the photos seen overflow on others: keep the room that those needed.
         low, high = room * min(lopsided.low, needed.low), room * max(lopsided.high, needed.high)
         reach, unseen = max(room * even.high, -low, high), max(noise - seen, 0)
         noise, noise_even = (room**2 * (own + unseen) for own in (seen, seen_even))
-        unsigned.append(Encoding(strength, shifted, Range(low, high), noise))
-        signed.append(Encoding(strength, shifted, Range(-reach, reach), noise_even))
-    output = None if statistics.outputs is None else _output(site, statistics.outputs, criterion)
+        unsigned.append(Encoding(alpha, shifted, Range(low, high), noise))
+        signed.append(Encoding(alpha, shifted, Range(-reach, reach), noise_even))
+    output = None if statistics.outputs is None else _output(point, statistics.outputs, criterion)
     return Summary(mean.numpy(), width.numpy(), unsigned, signed, output)
 
 
 class _Search:
     def __init__(
-        self, site: Site, histogram: Histogram, mean: Tensor, criterion: Criterion
+        self, point: QuantizationPoint, histogram: Histogram, mean: Tensor, criterion: Criterion
     ) -> None:
         self._histogram, self._mean, self._criterion = histogram, mean, criterion
         used = histogram.counts.sum(0).nonzero(as_tuple=True)
         self._channel, self._values = used[0], histogram.values[used]
         self.counts = histogram.counts[:, used[0], used[1]]
-        groups = site.layers[0].groups
-        stacked = torch.from_numpy(np.concatenate([layer.weight for layer in site.layers]))
+        groups = point.layers[0].groups
+        stacked = torch.from_numpy(np.concatenate([layer.weight for layer in point.layers]))
         weights = stacked.reshape(groups, -1, stacked.shape[1], stacked[0, 0].numel())
         self._peaks, self._taps = weights.abs().amax(3), weights.shape[3]
         self._energy = weights.square().sum((1, 3)).ravel()
@@ -108,12 +111,12 @@ class _Search:
         squares = total * (self._values - mean[self._channel]).square()
         self._variance = torch.bincount(self._channel, squares) * len(mean) / total.sum()
 
-    def held_out(self, strength: float, shifted: bool) -> tuple[Range, float]:
+    def held_out(self, alpha: float, shifted: bool) -> tuple[Range, float]:
         """The range and noise on one half of the photos, with channels scaled by the other."""
         low, high = self._histogram.low, self._histogram.high
         halves = [half for half in (0, 1) if self.counts[half].any()]
         fits = [
-            self.fit(_widths(low[[fit]], high[[fit]]) ** strength, shifted, self.counts[test])
+            self.fit(_widths(low[[fit]], high[[fit]]) ** alpha, shifted, self.counts[test])
             for fit, test in zip(halves, halves[::-1], strict=True)
         ]
         bottom, top, noise = np.mean([(r.low, r.high, n) for r, n in fits], axis=0).tolist()
@@ -145,8 +148,8 @@ def _widths(low: Tensor, high: Tensor) -> Tensor:
     return widths
 
 
-def _output(site: Site, histogram: Histogram, criterion: Criterion) -> OutputBounds:
-    output = site.layers[0].output
+def _output(point: QuantizationPoint, histogram: Histogram, criterion: Criterion) -> OutputBounds:
+    output = point.layers[0].output
     after = sole_consumer(output)
     activation = "SiLU" if silu_of(output) else after.op_type if after else ""
     floor = _DEAD_BELOW.get(activation, -torch.inf)

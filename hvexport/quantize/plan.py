@@ -7,14 +7,15 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from hvexport.graph.edit import Array, Emitter
+from hvexport.graph.edit import Emitter
 from hvexport.graph.layers import Layer
 from hvexport.quantize.encodings import Encoding, OutputBounds, Summary
+from hvexport.quantize.points import QuantizationPoint, find_points
 from hvexport.quantize.ranges import Range
 from hvexport.quantize.rounding import PAIR_LIMIT, largest_pair_sums, round_weights
-from hvexport.quantize.sites import Site, find_sites
 from hvexport.quantize.statistics import Moments
 from hvexport.rewrites.affines import fold_upstream
+from hvexport.runtime.tensor_spec import Array
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class RoundedLayer:
 
 
 @dataclass(frozen=True)
-class RoundedSite:
+class RoundedPoint:
     shift: Array
     scale: Array
     range: Range
@@ -71,22 +72,22 @@ class Integers:
         return Range(min(float(low.min()), 0.0), max(float(high.max()), 0.0))
 
 
-def round_site(
-    site: Site,
+def round_point(
+    point: QuantizationPoint,
     summary: Summary,
     encoding: Encoding,
     moments: Moments | None,
     compensate: bool,
     correct_bias: bool,
     paired: bool,
-) -> RoundedSite:
-    first, shift, scale = site.layers[0], summary.shift(encoding), summary.scale(encoding)
+) -> RoundedPoint:
+    first, shift, scale = point.layers[0], summary.shift(encoding), summary.scale(encoding)
     groups, taps = first.groups, first.weight[0, 0].size
 
     def per_patch(per_channel: Array) -> Array:
         return per_channel.repeat(taps).reshape(groups, 1, -1)
 
-    original = np.concatenate([layer.weight for layer in site.layers])
+    original = np.concatenate([layer.weight for layer in point.layers])
     covariance = None
     if moments and compensate:
         divisor = torch.from_numpy(per_patch(scale))
@@ -106,12 +107,12 @@ def round_site(
             if moments and first.is_padded
             else per_patch(summary.mean)
         )
-    bias = np.concatenate([layer.bias for layer in site.layers]) + response(original, anchor)
+    bias = np.concatenate([layer.bias for layer in point.layers]) + response(original, anchor)
     bias -= response(rounded, (anchor - per_patch(shift)) / per_patch(scale))
-    ends = np.cumsum([len(layer.weight) for layer in site.layers])[:-1]
+    ends = np.cumsum([len(layer.weight) for layer in point.layers])[:-1]
     parts = (np.split(a, ends) for a in (whole.astype(np.int8), steps, bias.astype(np.float32)))
-    keys = (layer.key for layer in site.layers)
-    return RoundedSite(
+    keys = (layer.key for layer in point.layers)
+    return RoundedPoint(
         shift,
         scale,
         encoding.range,
@@ -120,31 +121,33 @@ def round_site(
     )
 
 
-def equalised(emit: Emitter, site: Site, rounded: RoundedSite) -> tuple[ir.Value, list[ir.Node]]:
+def equalized(
+    emit: Emitter, point: QuantizationPoint, rounded: RoundedPoint
+) -> tuple[ir.Value, list[ir.Node]]:
     """The site's input, shifted and scaled, and the nodes that do it."""
-    value, added = site.input, []
-    shape = (-1, *[1] * (-1 - site.channel_axis))
+    value, added = point.input, []
+    shape = (-1, *[1] * (-1 - point.channel_axis))
     steps = [("Mul", 1 / rounded.scale, 1), ("Add", -rounded.shift / rounded.scale, 0)]
-    for op_type, figures, neutral in steps:
-        if (figures != neutral).any():
-            added.append(emit.node(op_type, [value, figures.reshape(shape)]))
+    for op_type, values, neutral in steps:
+        if (values != neutral).any():
+            added.append(emit.node(op_type, [value, values.reshape(shape)]))
             value = added[-1].outputs[0]
     return value, added
 
 
-def planned_sites(model: ir.Model, plan: Mapping[str, RoundedSite]) -> list[Site]:
-    return [site for site in find_sites(model.graph) if site.key in plan]
+def planned_points(model: ir.Model, plan: Mapping[str, RoundedPoint]) -> list[QuantizationPoint]:
+    return [point for point in find_points(model.graph) if point.key in plan]
 
 
-def apply_plan(model: ir.Model, plan: Mapping[str, RoundedSite]) -> dict[str, Integers]:
+def apply_plan(model: ir.Model, plan: Mapping[str, RoundedPoint]) -> dict[str, Integers]:
     """Gives the planned layers their equalised inputs and rounded weights, still as floats."""
     integers: dict[str, Integers] = {}
     added: list[ir.Node] = []
-    for site in planned_sites(model, plan):
-        rounded = plan[site.key]
-        value, affines = equalised(Emitter(site.layers[0].node), site, rounded)
+    for point in planned_points(model, plan):
+        rounded = plan[point.key]
+        value, affines = equalized(Emitter(point.layers[0].node), point, rounded)
         added += affines
-        for layer in site.layers:
+        for layer in point.layers:
             own = rounded.layers[layer.key]
             layer.node.replace_input_with(0, value)
             layer.update(own.weight, own.bias)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.evaluate import Evaluator, Feeds
-from hvexport.quantize.sites import Site
+from hvexport.quantize.points import QuantizationPoint
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.records import significant
 
@@ -28,13 +28,15 @@ class Probe:
     """For each layer's input: its root mean square, its mean, and a signed sum of channel means."""
 
 
-def probe_activations(model: ir.Model, sites: Mapping[str, Site], feeds: Feeds) -> Probe:
-    arrays = Evaluator(model, [site.input for site in sites.values()])(feeds) if sites else []
+def probe_activations(
+    model: ir.Model, points: Mapping[str, QuantizationPoint], feeds: Feeds
+) -> Probe:
+    arrays = Evaluator(model, [point.input for point in points.values()])(feeds) if points else []
     tensors = {}
-    for (key, site), array in zip(sites.items(), arrays, strict=True):
+    for (key, point), array in zip(points.items(), arrays, strict=True):
         if not array.size:
             continue
-        rows = np.moveaxis(array, site.channel_axis, -1).reshape(-1, site.channels)
+        rows = np.moveaxis(array, point.channel_axis, -1).reshape(-1, point.channels)
         means = rows.mean(0, np.float64)
         signs = np.random.RandomState(0).choice([-1, 1], len(means)) / np.sqrt(len(means))
         rms = np.sqrt(np.square(rows).mean(dtype=np.float64))

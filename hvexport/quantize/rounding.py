@@ -12,7 +12,7 @@ to more than 128 in size, so no activations can overflow. That costs about a thi
 import numpy as np
 import torch
 
-from hvexport.graph.edit import Array
+from hvexport.runtime.tensor_spec import Array
 
 PAIR_LIMIT = 128
 _BLOCK = 64

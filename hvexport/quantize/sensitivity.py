@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from hvexport.graph.edit import Emitter, operands, quantize_and_back, redirect
 from hvexport.graph.evaluate import Evaluator, Feeds
-from hvexport.quantize.activations import StandIn, find_activations
-from hvexport.quantize.plan import RoundedSite, equalised, planned_sites
+from hvexport.quantize.activations import Approximation, find_activations
+from hvexport.quantize.plan import RoundedPoint, equalized, planned_points
 from hvexport.runtime.memory import release_memory
-from hvexport.runtime.output_error import OutputError
 from hvexport.runtime.progress import track
+from hvexport.runtime.tasks.output_error import OutputError
 
 Key = TypeVar("Key", bound=Hashable)
 Rough = dict[ir.Value, ir.Value]
@@ -23,41 +23,41 @@ Places = dict[Key, list[str | None]]
 """The names of the values that each approximation changes."""
 
 
-def site_errors(
+def point_errors(
     model: ir.Model,
-    plan: Mapping[str, RoundedSite],
+    plan: Mapping[str, RoundedPoint],
     batches: Sequence[Feeds],
     scores: Sequence[str],
 ) -> dict[str, float]:
     def quantized(copy: ir.Model) -> dict[str, Rough]:
         found = {}
-        for site in planned_sites(copy, plan):
-            emit, rounded = Emitter(site.layers[0].node), plan[site.key]
+        for point in planned_points(copy, plan):
+            emit, rounded = Emitter(point.layers[0].node), plan[point.key]
             source = quantize_and_back(
-                emit, equalised(emit, site, rounded)[0], rounded.range.levels
+                emit, equalized(emit, point, rounded)[0], rounded.range.levels
             )
-            found[site.key] = {
+            found[point.key] = {
                 layer.output: layer.copy(
                     emit, source, layer.dequantized(emit, own.whole, own.steps), own.bias
                 )
-                for layer, own in zip(site.layers, rounded.layers.values(), strict=True)
+                for layer, own in zip(point.layers, rounded.layers.values(), strict=True)
             }
         return found
 
     return _output_errors(model, quantized, batches, scores, "ranking layers")
 
 
-def stand_in_errors(
+def approximation_errors(
     model: ir.Model,
-    stand_ins: Mapping[str, Sequence[StandIn]],
+    approximations: Mapping[str, Sequence[Approximation]],
     batches: Sequence[Feeds],
     scores: Sequence[str],
-) -> dict[tuple[str, StandIn], float]:
-    def imitated(copy: ir.Model) -> dict[tuple[str, StandIn], Rough]:
+) -> dict[tuple[str, Approximation], float]:
+    def imitated(copy: ir.Model) -> dict[tuple[str, Approximation], Rough]:
         return {
-            (own.key, stand_in): {own.last.outputs[0]: own.imitated(stand_in)[-1]}
+            (own.key, approximation): {own.last.outputs[0]: own.imitated(approximation)[-1]}
             for own in find_activations(copy.graph)
-            for stand_in in stand_ins.get(own.key, ())
+            for approximation in approximations.get(own.key, ())
         }
 
     return _output_errors(model, imitated, batches, scores, "ranking activations")

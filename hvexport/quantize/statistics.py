@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hvexport.graph.edit import Array, attribute
+from hvexport.graph.edit import attribute
 from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.graph.layers import Layer
 from hvexport.quantize.activations import Activation
-from hvexport.quantize.curves import count_inputs
-from hvexport.quantize.sites import Site
+from hvexport.quantize.approximations import count_inputs
+from hvexport.quantize.points import QuantizationPoint
 from hvexport.quantize.threads import side_by_side
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.tensor_spec import Array
 
 _BINS = 384
 _BINS_PER_NEPER = 20
@@ -120,11 +121,14 @@ class Statistics:
 
 
 def gather(
-    model: ir.Model, sites: list[Site], activations: list[Activation], batches: Iterable[Feeds]
+    model: ir.Model,
+    points: list[QuantizationPoint],
+    activations: list[Activation],
+    batches: Iterable[Feeds],
 ) -> tuple[dict[str, Statistics], dict[str, Array]]:
     """The statistics of each site, and the counts of each activation's inputs."""
-    convs = [site for site in sites if site.is_conv]
-    taps = [*(site.input for site in sites), *(site.layers[0].output for site in convs)]
+    convs = [point for point in points if point.is_conv]
+    taps = [*(point.input for point in points), *(point.layers[0].output for point in convs)]
     taps += [activation.input for activation in activations]
     counts: dict[str, Array] = {}
     run, random = Evaluator(model, taps), torch.Generator().manual_seed(0)
@@ -136,24 +140,24 @@ def gather(
     def updates(feeds: Feeds) -> Iterator[Callable[[], None]]:
         """They may run in any order, since all that is random is drawn here."""
         arrays = dict(zip(taps, run(feeds), strict=True))
-        for site in sites:
-            layer = site.layers[0]
-            rows = _rows(arrays[site.input], site)
-            outputs = _rows(arrays[layer.output], site) if site.is_conv else None
-            if site.key not in found:
+        for point in points:
+            layer = point.layers[0]
+            rows = _rows(arrays[point.input], point)
+            outputs = _rows(arrays[layer.output], point) if point.is_conv else None
+            if point.key not in found:
                 narrow = prod(layer.weight.shape[1:]) <= _WIDEST_COVARIANCE
-                found[site.key] = Statistics(
+                found[point.key] = Statistics(
                     Histogram(rows),
                     Moments() if narrow else None,
                     None if outputs is None else Histogram(outputs),
                 )
-            statistics, sample = found[site.key], _sample(rows, random)
+            statistics, sample = found[point.key], _sample(rows, random)
             yield partial(statistics.inputs.add, rows, sample)
             if statistics.outputs and outputs is not None:
                 yield partial(statistics.outputs.add, outputs, _sample(outputs, random))
             if statistics.moments:
                 patches = (
-                    _patches(arrays[site.input], layer, random)
+                    _patches(arrays[point.input], layer, random)
                     if prod(layer.weight.shape[2:]) > 1
                     else sample.view(len(sample), layer.groups, -1).transpose(0, 1)
                 )
@@ -166,11 +170,11 @@ def gather(
     return found, counts
 
 
-def _rows(array: Array, site: Site) -> Tensor:
-    rows = torch.from_numpy(array).movedim(site.channel_axis, -1).flatten(0, -2)
+def _rows(array: Array, point: QuantizationPoint) -> Tensor:
+    rows = torch.from_numpy(array).movedim(point.channel_axis, -1).flatten(0, -2)
     if not rows.sum().isfinite():
         raise InputError(
-            f"the calibration inputs give NaN or infinity at {site.key}: check them, and the "
+            f"the calibration inputs give NaN or infinity at {point.key}: check them, and the "
             "preprocessing"
         )
     return rows

@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,19 +9,18 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array
 from hvexport.graph.layers import Layer
-from hvexport.quantize.activations import StandIn, find_activations
+from hvexport.quantize.activations import Approximation, find_activations
+from hvexport.quantize.approximations import FORMULAS, lower_bounds
 from hvexport.quantize.calibration import Calibration
-from hvexport.quantize.curves import CURVES, lower_bounds
 from hvexport.quantize.encodings import WIDTH_STEPS, Encoding, OutputBounds, Summary
+from hvexport.quantize.points import QuantizationPoint, find_points
 from hvexport.quantize.probe import Probe
 from hvexport.quantize.ranges import Range
-from hvexport.quantize.sites import Site, find_sites
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.records import from_json, read_versioned, significant, to_json
-
-FORMAT, FORMAT_VERSION = "hvexport-calibration", 2
+from hvexport.runtime.formats import TABLE_FORMAT
+from hvexport.runtime.records import dumps_by_line, from_json, significant, stored_as, to_json
+from hvexport.runtime.tensor_spec import Array
 
 _Row = tuple[float, bool, float, float, float]  # an encoding: strength, shifted, low, high, noise
 
@@ -31,7 +29,7 @@ _Row = tuple[float, bool, float, float, float]  # an encoding: strength, shifted
 class _Entry:
     norm: float
     """Of the weights as rewritten. Another norm means that the layer now reads another tensor."""
-    gain: float
+    sensitivity: float = field(metadata=stored_as("gain"))
     mean: str
     width: str
     unsigned: list[_Row]
@@ -40,10 +38,11 @@ class _Entry:
 
 
 @dataclass
-class _Curves:
+class _Approximations:
     norm: float
     """Of the weights of the layer before the activation."""
-    stand_ins: list[tuple[str, list[float], float]]  # curve, figures, error
+    approximations: list[tuple[str, list[float], float]] = field(metadata=stored_as("stand_ins"))
+    """Each is a formula, its coefficients and its error."""
 
 
 @dataclass
@@ -52,8 +51,8 @@ class Table:
     weights_hash: str
     preprocessing: list[float]
     layers: dict[str, _Entry]
-    retreats: dict[str, int] = field(default_factory=dict)
-    activations: dict[str, _Curves] = field(default_factory=dict)
+    fallback_levels: dict[str, int] = field(default_factory=dict, metadata=stored_as("retreats"))
+    activations: dict[str, _Approximations] = field(default_factory=dict)
     probe: Probe | None = None
 
 
@@ -61,23 +60,16 @@ def table_text(
     calibration: Calibration, model: str, weights_hash: str, scaling: list[float], probe: Probe
 ) -> str:
     """One line a layer or activation. `scaling` is the preprocessing's mean and deviation."""
-    entries = {key: _entry(calibration, key) for key in calibration.sites}
-    curves = {key: _curves(calibration, key) for key in calibration.stand_ins}
+    entries = {key: _entry(calibration, key) for key in calibration.points}
+    curves = {key: _approximations(calibration, key) for key in calibration.approximations}
     table = to_json(
-        Table(model, weights_hash, scaling, entries, calibration.retreats, curves, probe)
+        Table(model, weights_hash, scaling, entries, calibration.fallback_levels, curves, probe)
     )
-    parts = {name: table.pop(name) for name in ("layers", "activations")}
-    text = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION} | table)[:-1]
-    for name, part in parts.items():
-        lines = (
-            f"{json.dumps(k)}: {json.dumps(v, separators=(',', ':'))}" for k, v in part.items()
-        )
-        text += f', "{name}": {{\n' + ",\n".join(lines) + "\n}"
-    return text + "}\n"
+    return dumps_by_line(TABLE_FORMAT.header | table, depth=2) + "\n"
 
 
 def read_table(path: Path, weights_hash: str, scaling: list[float]) -> Table:
-    table = from_json(Table, read_versioned(path, FORMAT, FORMAT_VERSION), str(path))
+    table = from_json(Table, TABLE_FORMAT.read(path), str(path))
     if table.weights_hash != weights_hash:
         raise InputError(
             f"{path} was made for other weights (of {table.model}): calibrate these on photos"
@@ -89,23 +81,29 @@ def read_table(path: Path, weights_hash: str, scaling: list[float]) -> Table:
 
 def restore(table: Table, model: ir.Model) -> tuple[Calibration, list[str]]:
     """The calibration, and the layers that the table does not describe, which stay in float."""
-    calibration, unknown = Calibration(model, {}, {}, retreats=dict(table.retreats)), []
-    for site in find_sites(model.graph):
-        entry = table.layers.get(site.key)
-        if entry is None or not _describes(entry.norm, site.layers):
-            unknown.append(site.key)
+    calibration, unknown = (
+        Calibration(model, {}, {}, fallback_levels=dict(table.fallback_levels)),
+        [],
+    )
+    for point in find_points(model.graph):
+        entry = table.layers.get(point.key)
+        if entry is None or not _describes(entry.norm, point.layers):
+            unknown.append(point.key)
             continue
         try:
-            calibration.summaries[site.key] = _summary(entry, site)
+            calibration.summaries[point.key] = _summary(entry, point)
         except (binascii.Error, ValueError) as error:
-            raise InputError(f"the table is damaged at {site.key}: {error}") from error
-        calibration.sites[site.key], calibration.gains[site.key] = site, entry.gain
+            raise InputError(f"the table is damaged at {point.key}: {error}") from error
+        calibration.points[point.key], calibration.sensitivities[point.key] = (
+            point,
+            entry.sensitivity,
+        )
     for activation in find_activations(model.graph):
         key, curves = activation.key, table.activations.get(activation.key)
         if curves is not None and _describes(curves.norm, [activation.layer]):
             calibration.activations[key] = activation
-            calibration.stand_ins[key] = [
-                _stand_in(key, *row) for row in curves.stand_ins if row[0] in CURVES
+            calibration.approximations[key] = [
+                _approximation(key, *row) for row in curves.approximations if row[0] in FORMULAS
             ]
     return calibration, unknown
 
@@ -118,16 +116,21 @@ def _norm(layers: Iterable[Layer]) -> float:
     return float(sum(np.square(layer.weight).sum(dtype=np.float64) for layer in layers) ** 0.5)
 
 
-def _curves(calibration: Calibration, key: str) -> _Curves:
-    rows = [(s.curve, list(s.figures), significant(s.error)) for s in calibration.stand_ins[key]]
-    return _Curves(significant(_norm([calibration.activations[key].layer])), rows)
+def _approximations(calibration: Calibration, key: str) -> _Approximations:
+    rows = [
+        (s.formula, list(s.coefficients), significant(s.error))
+        for s in calibration.approximations[key]
+    ]
+    return _Approximations(significant(_norm([calibration.activations[key].layer])), rows)
 
 
-def _stand_in(key: str, curve: str, figures: list[float], error: float) -> StandIn:
-    bounds, given = np.array([*lower_bounds(curve), 0]), np.array([*figures, error])
+def _approximation(
+    key: str, formula: str, coefficients: list[float], error: float
+) -> Approximation:
+    bounds, given = np.array([*lower_bounds(formula), 0]), np.array([*coefficients, error])
     if len(given) != len(bounds) or not (np.isfinite(given) & (given >= bounds)).all():
         raise InputError(f"the table is damaged at {key}: its curve makes no sense")
-    return StandIn(curve, tuple(figures), error)
+    return Approximation(formula, tuple(coefficients), error)
 
 
 def _entry(calibration: Calibration, key: str) -> _Entry:
@@ -135,7 +138,7 @@ def _entry(calibration: Calibration, key: str) -> _Entry:
     unsigned, signed = (
         [
             (
-                e.strength,
+                e.alpha,
                 e.shifted,
                 significant(e.range.low),
                 significant(e.range.high),
@@ -148,8 +151,8 @@ def _entry(calibration: Calibration, key: str) -> _Entry:
     steps = np.rint(-np.log2(summary.width) * WIDTH_STEPS).astype(np.uint8)
     output = summary.output
     return _Entry(
-        significant(_norm(calibration.sites[key].layers)),
-        significant(calibration.gains[key]),
+        significant(_norm(calibration.points[key].layers)),
+        significant(calibration.sensitivities[key]),
         _packed(summary.mean),
         base64.b64encode(steps.tobytes()).decode(),
         unsigned,
@@ -158,21 +161,21 @@ def _entry(calibration: Calibration, key: str) -> _Entry:
     )
 
 
-def _summary(entry: _Entry, site: Site) -> Summary:
-    steps = np.frombuffer(base64.b64decode(entry.width), np.uint8).reshape(site.channels)
+def _summary(entry: _Entry, point: QuantizationPoint) -> Summary:
+    steps = np.frombuffer(base64.b64decode(entry.width), np.uint8).reshape(point.channels)
     unsigned, signed = (
         [Encoding(a, shifted, Range(low, high), noise) for a, shifted, low, high, noise in rows]
         for rows in (entry.unsigned, entry.signed)
     )
     sound = all(-np.inf < e.range.low <= 0 <= e.range.high < np.inf for e in unsigned + signed)
-    if not unsigned or not signed or not sound or site.is_conv != bool(entry.output):
+    if not unsigned or not signed or not sound or point.is_conv != bool(entry.output):
         raise ValueError("its ranges make no sense")
     output = None
     if entry.output:
-        low, high = (_unpacked(text, len(site.layers[0].weight)) for text in entry.output[:2])
+        low, high = (_unpacked(text, len(point.layers[0].weight)) for text in entry.output[:2])
         output = OutputBounds(low, high, entry.output[2])
     width = (2.0 ** (steps / -WIDTH_STEPS)).astype(np.float32)
-    return Summary(_unpacked(entry.mean, site.channels), width, unsigned, signed, output)
+    return Summary(_unpacked(entry.mean, point.channels), width, unsigned, signed, output)
 
 
 def _packed(array: Array) -> str:

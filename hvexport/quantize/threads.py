@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from hvexport.capture.threads import torch_threads
+from hvexport.sources.threads import torch_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -1,1 +1,1 @@
-"""Tables, HTML and JUnit."""
+"""Tables for the terminal, and reports in HTML, Markdown and CSV."""

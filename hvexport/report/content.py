@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvexport.runtime import results
-from hvexport.runtime.bundle import MANIFEST, Bundle
+from hvexport.report.build_table import bundle_notes, bundle_rows
+from hvexport.runtime.bench import results
+from hvexport.runtime.bench.results import BenchResult, Measurement
+from hvexport.runtime.bench.timing import Latency
+from hvexport.runtime.bundle.folder import MANIFEST, Bundle
+from hvexport.runtime.bundle.manifest import Candidate, Manifest
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.machine import Machine
-from hvexport.runtime.manifest import Candidate, Manifest
 from hvexport.runtime.progress import log
-from hvexport.runtime.results import BenchResult, Measurement
-from hvexport.runtime.table import Row, bundle_notes, bundle_rows
-from hvexport.runtime.timing import Latency
+from hvexport.runtime.table import Row
 
 
 @dataclass(frozen=True)

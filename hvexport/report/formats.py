@@ -4,14 +4,14 @@ import csv
 import io
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, fields
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import hvexport
 from hvexport.report import charts
 from hvexport.report.content import Section
-from hvexport.runtime.table import Row, cells
+from hvexport.runtime.records import to_json
+from hvexport.runtime.table import Row, table_of
 from hvexport.runtime.text import printable
 
 
@@ -26,11 +26,11 @@ def as_markdown(sections: Sequence[Section]) -> str:
 def as_csv(sections: Sequence[Section]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["source", "bundle", "command", "machine", *(f.name for f in fields(Row))])
+    writer.writerow(["source", "bundle", "command", "machine", *to_json(Row("", "", ""))])
     for section in sections:
         for run in section.runs:
             start = [section.manifest.title, str(section.folder), run.command, run.place]
-            writer.writerows(map(_inert, [*start, *astuple(row)]) for row in run.rows)
+            writer.writerows(map(_inert, [*start, *to_json(row).values()]) for row in run.rows)
     return text.getvalue()
 
 
@@ -69,5 +69,5 @@ def _render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"cells": cells, "charts": charts, "version": hvexport.__version__}
+    environment.globals |= {"table_of": table_of, "charts": charts, "version": hvexport.__version__}
     return environment.get_template(template).render(sections=sections)

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from hvexport.graph.data_movement import channel_axes, is_data_movement, readers, replay, unshaped
 from hvexport.graph.edit import Emitter, attribute, attributes, constant, operands, replace
 from hvexport.graph.layers import Layer, layers
-from hvexport.graph.moves import channel_axes, is_move, readers, replay, unshaped
 from hvexport.graph.ops import ACTIVATIONS
 from hvexport.graph.shapes import dims, known_dims, reshape
 
@@ -59,7 +59,7 @@ def _row_move(start: ir.Value, *op_types: str) -> RowMove | None:
         return None
     chains = []
     for node in found:
-        if node.op_type not in op_types or not is_move(node):
+        if node.op_type not in op_types or not is_data_movement(node):
             return None
         chain = [node]
         while (value := operands(chain[0])[0]) is not start:

@@ -8,9 +8,9 @@ It stays if the scores are used in any other way, or if it differs from key to k
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.data_movement import carry, chain_into, pattern_for
 from hvexport.graph.edit import attribute, constant, nodes, operands, replace, sole_consumer
 from hvexport.graph.layers import Layer, is_activation_product
-from hvexport.graph.moves import carry, chain_into, pattern_for
 from hvexport.graph.shapes import dims
 
 

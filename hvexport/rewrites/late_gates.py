@@ -11,9 +11,9 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.data_movement import carry, chain_into, pattern_for
 from hvexport.graph.edit import Emitter, constant, nodes, operands, producer, replace, sole_consumer
 from hvexport.graph.layers import is_activation_product
-from hvexport.graph.moves import carry, chain_into, pattern_for
 from hvexport.graph.shapes import dims, known_dims, one_sample, reshape
 
 

@@ -3,10 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, Emitter, replace, sole_consumer
+from hvexport.graph.data_movement import chain_into, channel_axes, replay
+from hvexport.graph.edit import Emitter, replace, sole_consumer
 from hvexport.graph.layers import Layer, layers
-from hvexport.graph.moves import chain_into, channel_axes, replay
 from hvexport.graph.shapes import dims, known_dims
+from hvexport.runtime.tensor_spec import Array
 
 
 def merge_linears(model: ir.Model) -> int:

@@ -10,12 +10,12 @@ from hvexport.rewrites.affines import fold_affines
 from hvexport.rewrites.commute import commute_layers
 from hvexport.rewrites.drop_expands import drop_expands
 from hvexport.rewrites.exact import EXACT
-from hvexport.rewrites.gather_moves import gather_moves
 from hvexport.rewrites.hoist_rows import hoist_rows
 from hvexport.rewrites.join_transposes import join_transposes
 from hvexport.rewrites.key_bias import drop_key_biases
 from hvexport.rewrites.late_gates import delay_gates
 from hvexport.rewrites.layout import choose_layout
+from hvexport.rewrites.merge_into_gathers import merge_into_gathers
 from hvexport.rewrites.merge_linears import merge_linears
 from hvexport.rewrites.plain_affines import plain_affines
 from hvexport.rewrites.plain_linears import plain_linears
@@ -52,7 +52,7 @@ _SPEED = [
     Rewrite("relayout", "reshapes and transposes merged again", choose_layout),
     Rewrite("hoist", "moves of rows brought forward", hoist_rows),
     Rewrite("share", "equal nodes shared", tidy),
-    Rewrite("gathers", "chains of copies made one Gather", gather_moves),
+    Rewrite("gathers", "chains of copies made one Gather", merge_into_gathers),
     Rewrite("transposes", "pairs of transposes joined", join_transposes),
 ]
 

@@ -8,8 +8,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, Emitter, attribute, constant, nodes, operands, replace
+from hvexport.graph.edit import Emitter, attribute, constant, nodes, operands, replace
 from hvexport.graph.shapes import dims
+from hvexport.runtime.tensor_spec import Array
 
 
 def plain_affines(model: ir.Model) -> int:

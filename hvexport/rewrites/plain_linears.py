@@ -18,8 +18,8 @@ from hvexport.graph.shapes import dims, known_dims, reshape
 
 
 def plain_linears(model: ir.Model) -> int:
-    rules = {"Gemm": _gemm, "MatMul": _broadcast_weight, "Einsum": _einsum}
-    changes = sum(rules[node.op_type](node) for node in nodes(model.graph, *rules))
+    cost_model = {"Gemm": _gemm, "MatMul": _broadcast_weight, "Einsum": _einsum}
+    changes = sum(cost_model[node.op_type](node) for node in nodes(model.graph, *cost_model))
     name_layers(model.graph)
     return changes
 

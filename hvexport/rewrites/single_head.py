@@ -11,6 +11,7 @@ whole of `y`, which costs more than it saves, so those are left alone.
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.data_movement import chain_from, chain_into, replay
 from hvexport.graph.edit import (
     Emitter,
     nodes,
@@ -19,7 +20,6 @@ from hvexport.graph.edit import (
     sole_consumer,
 )
 from hvexport.graph.layers import Layer, averages_rows, is_activation_product
-from hvexport.graph.moves import chain_from, chain_into, replay
 from hvexport.graph.shapes import dims
 from hvexport.rewrites.key_bias import ends_in_softmax
 from hvexport.rewrites.merge_linears import composed, ends_whole

@@ -11,19 +11,20 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, Emitter, operands, replace
-from hvexport.graph.layers import Layer, layers
-from hvexport.graph.moves import (
+from hvexport.graph.data_movement import (
     along,
     compact,
-    is_move,
+    is_data_movement,
     moved,
     pattern_for,
     readers,
     spread,
     touched_axes,
 )
+from hvexport.graph.edit import Emitter, operands, replace
+from hvexport.graph.layers import Layer, layers
 from hvexport.graph.shapes import dims, known_dims, one_sample, reshape
+from hvexport.runtime.tensor_spec import Array
 
 
 def split_projections(model: ir.Model) -> int:
@@ -36,7 +37,7 @@ def _split(layer: Layer) -> bool:
         return False
     parts: dict[ir.Value, Array] = {}
     for cut in cuts:
-        if cut.op_type not in ("Slice", "Split") or not is_move(cut):
+        if cut.op_type not in ("Slice", "Split") or not is_data_movement(cut):
             return False
         if (found := _channels(layer, cut)) is None:
             return False

@@ -2,37 +2,42 @@
 
 import contextlib
 import errno
-import logging
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hvexport.runtime.errors import CheckFailed, HvexportError, InputError
-from hvexport.runtime.progress import CLEAR_LINE, log
+from hvexport.runtime.progress import Display
 from hvexport.runtime.records import dumps
-from hvexport.runtime.text import printable
+from hvexport.runtime.text import Part, printable
 
 INTERNAL_ERROR, INTERRUPTED = 3, 130
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a command returns: `result` for `--json`, `text` for people."""
+    """What a command returns: `result` for `--json`, `parts` for people."""
 
     result: Any
-    text: str
+    parts: Sequence[Part] = ()
     passed: bool = True
     bad_input: bool = False
 
 
-def run_command(command: Callable[[], Outcome], as_json: bool, quiet: bool = False) -> int:
+def run_command(
+    command: Callable[[], Outcome],
+    as_json: bool,
+    quiet: bool = False,
+    display: Display | None = None,
+) -> int:
     """Run `command`, print its outcome or the cause of its failure, and give the exit status."""
+    display = display or Display()
     try:
-        with _progress_shown(quiet), _stdout_on_stderr(), _termination_as_interrupt():
+        with display.showing_progress(quiet), _stdout_on_stderr(), _termination_as_interrupt():
             outcome = command()
     except (Exception, KeyboardInterrupt) as error:
         if os.environ.get("HVEXPORT_DEBUG"):
@@ -42,9 +47,10 @@ def run_command(command: Callable[[], Outcome], as_json: bool, quiet: bool = Fal
         if as_json:
             print(dumps({"error": message, "exit_status": status}))
         return status
-    text = dumps(outcome.result) if as_json else printable(outcome.text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    if as_json:
+        print(dumps(outcome.result))
+    else:
+        display.show(outcome.parts)
     failure = InputError if outcome.bad_input else CheckFailed
     return 0 if outcome.passed else failure.exit_status
 
@@ -61,35 +67,11 @@ def _explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, OSError) and error.strerror:
         place = f"{error.filename}: " if error.filename else ""
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cure = ": free some space, or write to another disk" if full else ""
-        return f"{place}{error.strerror}{cure}", InputError.exit_status
+        hint = ": free some space, or write to another disk" if full else ""
+        return f"{place}{error.strerror}{hint}", InputError.exit_status
     cause = " ".join(str(error).split())[:600]
     hint = "set HVEXPORT_DEBUG=1 for the traceback"
     return f"unexpected {type(error).__name__}: {cause} ({hint})", INTERNAL_ERROR
-
-
-class _ProgressHandler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._stream = sys.stderr  # tracing redirects it, to silence PyTorch
-
-    def emit(self, record: logging.LogRecord) -> None:
-        start = CLEAR_LINE * self._stream.isatty() + "warning: " * (record.levelno > logging.INFO)
-        print(start + printable(record.getMessage()), file=self._stream, flush=True)
-
-
-@contextlib.contextmanager
-def _progress_shown(quiet: bool) -> Iterator[None]:
-    handler, level, propagate = _ProgressHandler(), log.level, log.propagate
-    log.addHandler(handler)
-    log.setLevel(logging.WARNING if quiet else logging.INFO)
-    log.propagate = False
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
-        log.propagate = propagate
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import math
 import os
 import types
 from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import cache
 from pathlib import Path, PurePath
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -14,13 +14,29 @@ from hvexport.runtime.errors import InputError
 
 Record = TypeVar("Record")
 
+FLATTENED = {"flattened": True}
+"""Field metadata: this dictionary's entries are stored beside the other fields, not under a key."""
+
 _hints = cache(get_type_hints)
+
+
+def stored_as(key: str) -> dict[str, str]:
+    """Field metadata: the key that a released format uses for this field."""
+    return {"key": key}
+
+
+def stored_name(item: Field[Any]) -> str:
+    return str(item.metadata.get("key", item.name))
 
 
 def to_json(value: Any) -> Any:
     """Plain JSON values. JSON has no infinity or NaN, so those become text."""
     if is_dataclass(value):
-        return {item.name: to_json(getattr(value, item.name)) for item in fields(value)}
+        data: dict[str, Any] = {}
+        for item in fields(value):
+            own = to_json(getattr(value, item.name))
+            data.update(own if item.metadata == FLATTENED else {stored_name(item): own})
+        return data
     if isinstance(value, Mapping):
         return {str(key): to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -41,6 +57,21 @@ def dumps(value: Any) -> str:
     return json.dumps(to_json(value), indent=1)
 
 
+def dumps_by_line(data: Any, depth: int = 99, indent: str = "") -> str:
+    """JSON with one entry a line, down to `depth`, so that a diff shows only what changed.
+
+    Entries that are None are left out, and a list of numbers stays on one line.
+    """
+    inner = indent + "  "
+    if depth and data and isinstance(data, dict):
+        entries = ((key, value) for key, value in data.items() if value is not None)
+        items = [f"{json.dumps(k)}: {dumps_by_line(v, depth - 1, inner)}" for k, v in entries]
+        return f"{{\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}}}"
+    if depth and data and isinstance(data, list) and isinstance(data[0], str):
+        return json.dumps(data, indent=2).replace("\n", f"\n{indent}")
+    return json.dumps(data, separators=None if depth else (",", ":"))
+
+
 def from_json(kind: type[Record], data: Any, where: str) -> Record:
     """`data` as a `kind`, or an error that says which field of `where` is wrong."""
     try:
@@ -48,23 +79,6 @@ def from_json(kind: type[Record], data: Any, where: str) -> Record:
     except TypeError as error:
         raise InputError(f"{where} is damaged: {error}") from error
     return record
-
-
-def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """A JSON file whose `format` is `kind`, at `version` or older."""
-    try:
-        data = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is truncated or is not JSON ({error})") from error
-    if not isinstance(data, dict) or data.get("format") != kind:
-        raise InputError(f"{path} is not in the {kind} format")
-    found = data.get("format_version")
-    if not isinstance(found, int) or found > version:
-        raise InputError(
-            f"{path} has {kind} format version {found}, and this hvexport reads up to "
-            f"{version}: upgrade hvexport"
-        )
-    return data
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -84,6 +98,10 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def _convert(kind: Any, data: Any, at: str) -> Any:
     origin, members = get_origin(kind), get_args(kind)
+    if isinstance(kind, TypeVar):
+        return _convert(kind.__bound__, data, at)
+    if is_dataclass(origin):
+        return _convert(origin, data, at)
     if kind is Any or (origin is Literal and data in members):
         return data
     if origin in (Union, types.UnionType):
@@ -97,9 +115,13 @@ def _convert(kind: Any, data: Any, at: str) -> Any:
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(data, dict):
         values = {}
         for item in fields(kind):
-            place = f"{at}.{item.name}".lstrip(".")
-            if item.name in data:
-                values[item.name] = _convert(_hints(kind)[item.name], data[item.name], place)
+            key = stored_name(item)
+            place = f"{at}.{key}".lstrip(".")
+            if item.metadata == FLATTENED:
+                taken = set(map(stored_name, fields(kind)))
+                values[item.name] = {k: v for k, v in data.items() if k not in taken}
+            elif key in data:
+                values[item.name] = _convert(_hints(kind)[item.name], data[key], place)
             elif item.default is MISSING and item.default_factory is MISSING:
                 raise TypeError(f"{place} is missing")
         return kind(**values)

@@ -2,9 +2,41 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 # CI runners obey a line that starts with `::`, and `##[error]` or `##vso[...]` anywhere in one.
 _RUNNER_COMMAND = re.compile(r"^([^\S\n]*:)(?=:)|(#)(?=#\w*\[)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class TextTable:
+    headings: Sequence[str]
+    body: Sequence[Sequence[str]]
+    numeric: Sequence[bool]
+    """For each column, whether it is aligned to the right."""
+    highlighted: Sequence[bool] = ()
+    """For each row, whether it stands out where the terminal can show that."""
+
+    def __str__(self) -> str:
+        return aligned([self.headings, *self.body], self.numeric)
+
+
+Part = str | TextTable
+
+
+class Printable:
+    """A result that people read. On a terminal, the CLI draws its tables with rich."""
+
+    def parts(self) -> list[Part]:
+        """Its lines and tables, from top to bottom."""
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return as_text(self.parts())
+
+
+def as_text(parts: Sequence[Part]) -> str:
+    return "\n".join(map(str, parts)).rstrip()
 
 
 def aligned(lines: Sequence[Sequence[str]], numeric: Sequence[bool] = ()) -> str:

@@ -1,55 +1,105 @@
-"""What every target says about itself."""
+"""The Target interface: what the build machine needs to know about one runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
-from hvexport.graph.drafts import Draft
 from hvexport.graph.files import file_bytes
-from hvexport.quantize.placement import Rules
+from hvexport.graph.statistics import GraphStatistics
+from hvexport.graph.temporary_model import TemporaryModel
+from hvexport.options.build import BuildOptions
+from hvexport.quantize.assignment import CostModel
 from hvexport.quantize.plan import Integers
-from hvexport.runtime.sessions import Session, open_session
+from hvexport.runtime.backends.base import MODEL, ModelFile, with_role
+from hvexport.runtime.backends.registry import REFERENCE_RUNTIME, open_session
+from hvexport.runtime.backends.session import Session
 
-Form = Mapping[str, Any]
-"""One value for each of a target's knobs. It is plain JSON, and decides the file that is made."""
+TuningConfig = Mapping[str, Any]
+"""A value for each of a target's tuning parameters. It is plain JSON, and decides the files."""
+
+GRAPH, UNOPTIMIZED = "graph", "plain"
+"""The tuning parameter that says which graph a float model starts from, and its value for the
+unoptimized export."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    files: dict[Path, str]
+    """Each file's role, which the target's back end opens it by."""
+    settings: dict[str, Any] | None = None
+    """In place of those that `Target.settings` gave."""
+    can_run_here: bool = True
+    notes: list[str] = field(default_factory=list)
 
 
 class Target(ABC):
     name: str
-    rules: Rules
-    writable: tuple[str, ...]
+    """That of its back end too."""
+    cost_model: CostModel
+    precisions: tuple[str, ...]
     """The precisions that it can be asked for."""
+    cpu_dependent: tuple[str, ...] = ()
+    """The precisions that `auto` tries only where the CPU has them."""
     half_in_graph: tuple[str, ...] = ()
     """The precisions whose float operators are FP16 in the file itself."""
+    is_default: bool = True
+    verified_on: tuple[str, ...] = (REFERENCE_RUNTIME,)
+    """The CPU runtimes that can check its lowered FP32 graph."""
+    times_unoptimized: bool = False
+    """Whether a build also times the unoptimized export on it."""
+    untimed_choice: str | None = None
+    """The precision to select when the build machine cannot run it."""
+    export_note: str | None = None
+    """What `hvexport onnx` leaves unchecked for this target."""
 
-    def native(self) -> tuple[str, ...]:
-        """The precisions that it has kernels for here, and so those that `auto` tries."""
-        return self.writable
+    def auto_precisions(self) -> tuple[str, ...]:
+        """The precisions that it has kernels for on this machine."""
+        return self.precisions
 
-    def knobs(self, precision: str) -> dict[str, tuple[Any, ...]]:
-        """The choices whose best value depends on the model or the machine; the usual one first."""
+    def tuning_parameters(self, precision: str) -> dict[str, tuple[Any, ...]]:
+        """The choices whose best value depends on the model or the machine, each default first."""
         return {}
 
-    def usual_form(self, precision: str) -> dict[str, Any]:
-        return {knob: values[0] for knob, values in self.knobs(precision).items()}
+    def default_config(self, precision: str) -> dict[str, Any]:
+        return {name: values[0] for name, values in self.tuning_parameters(precision).items()}
 
     @abstractmethod
-    def lower(self, model: ir.Model, form: Form, integers: Mapping[str, Integers]) -> None:
+    def lower(
+        self, model: ir.Model, config: TuningConfig, integers: Mapping[str, Integers]
+    ) -> None:
         """Turns the portable graph into this target's, with integer kernels for `integers`."""
 
-    def settings(self, precision: str, form: Form) -> dict[str, Any]:
+    def settings(self, precision: str, config: TuningConfig) -> dict[str, Any]:
+        """The runtime's own options."""
         return {}
 
-    def open_for_tuning(
-        self, draft: Draft, threads: int | None, settings: Mapping[str, Any], timed: bool
-    ) -> Session:
-        return open_session(self.name, draft.path, threads=threads, settings=settings, timed=timed)
-
-    def save(self, draft: Draft, precision: str, stem: Path) -> list[Path]:
-        """Writes the files; the runtime opens the first."""
+    def compile(
+        self, model: TemporaryModel, precision: str, stem: Path, options: BuildOptions
+    ) -> Compiled:
+        """Writes a lowered graph's files, named after `stem`. A refusal is a `SessionError`."""
         file = stem.with_suffix(".onnx")
-        file.write_bytes(file_bytes(draft.load()))
-        return [file]
+        file.write_bytes(file_bytes(model.load()))
+        return Compiled({file: MODEL})
+
+    def open_for_tuning(
+        self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any], timed: bool
+    ) -> Session:
+        return open_session(self.name, model.path, threads=threads, settings=settings, timed=timed)
+
+    def simulate(self, files: Sequence[ModelFile], threads: int | None) -> Session:
+        """Computes on the CPU what compiled files would, where they cannot run here."""
+        raise NotImplementedError
+
+    def statistics(self, files: Sequence[ModelFile]) -> GraphStatistics:
+        """Of the files as saved, since what a runtime compiles them to depends on the CPU."""
+        return onnx_statistics(with_role(files, MODEL)[0])
+
+
+def onnx_statistics(file: Path | bytes) -> GraphStatistics:
+    proto = onnx.load_from_string(file) if isinstance(file, bytes) else onnx.load(file)
+    return GraphStatistics.of(ir.from_proto(onnx.shape_inference.infer_shapes(proto)))

@@ -1,1 +1,1 @@
-"""The reference models and checkpoint reading."""
+"""The reference models."""

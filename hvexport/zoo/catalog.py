@@ -18,6 +18,7 @@ class Entry:
     config: dict[str, Any]
     published_top1: float | None = None
     url: str | None = None
+    sha256: str | None = None
 
 
 def _mixformer(

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 
 from hvexport.graph.edit import constant
 from hvexport.graph.files import file_bytes
+from hvexport.quantize.assignment import precision_assignments
 from hvexport.quantize.calibration import Techniques, calibrate
-from hvexport.quantize.placement import placements
+from hvexport.quantize.points import find_points
 from hvexport.quantize.ranges import Criterion, Range, choose_range
 from hvexport.quantize.rounding import PAIR_LIMIT, largest_pair_sums, round_weights
-from hvexport.quantize.sites import find_sites
 from hvexport.quantize.statistics import Moments, gather
-from hvexport.quantize.threads import torch_threads
-from hvexport.runtime.output_error import relative_error
-from hvexport.targets import TARGETS
+from hvexport.runtime.tasks.output_error import relative_error
+from hvexport.sources.threads import torch_threads
+from hvexport.targets.registry import TARGETS
 
 WIDTH = 64
 UNEVEN = np.geomspace(0.05, 20, WIDTH).astype(np.float32)
@@ -48,9 +48,13 @@ def lowered(model, target="onnxruntime", techniques=None, paired=True, make=batc
     calibration = calibrate(
         model, batches, batches[:4], techniques or Techniques(), outputs_of(model)
     )
-    placement = next(placements(calibration, TARGETS[target].rules, max_error=0.01))
-    result, integers = calibration.quantized(placement.encodings, placement.stand_ins, paired)
-    TARGETS[target].lower(result, TARGETS[target].usual_form("int8"), integers)
+    assignment = next(
+        precision_assignments(calibration, TARGETS[target].cost_model, max_error=0.01)
+    )
+    result, integers = calibration.quantized(
+        assignment.encodings, assignment.approximations, paired
+    )
+    TARGETS[target].lower(result, TARGETS[target].default_config("int8"), integers)
     return result
 
 
@@ -62,7 +66,7 @@ def error(model, target="onnxruntime", **switches):
 
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
 def test_equalising_rescues_uneven_channels(target):
-    assert error(uneven_model(), target) < 0.01 < error(uneven_model(), target, equalise=False) / 10
+    assert error(uneven_model(), target) < 0.01 < error(uneven_model(), target, equalize=False) / 10
 
 
 def test_equalising_behind_a_norm_adds_no_operator():
@@ -95,7 +99,7 @@ def test_bias_correction_removes_the_mean_error():
         return {"x": 3 + random(name, (64, WIDTH))}
 
     def mean_error(correct):
-        switches = Techniques(equalise=False, correct_bias=correct)
+        switches = Techniques(equalize=False, correct_bias=correct)
         result, feeds = lowered(model, techniques=switches, make=offset), offset("unseen")
         return np.abs((run(result, feeds)["y"] - run(model, feeds)["y"]).mean(0)).mean()
 
@@ -123,12 +127,12 @@ def test_int8_is_right_on_avx2_without_vnni(tmp_path):
         return {"x": 10 + random(name, (64, WIDTH))}
 
     for paired in (True, False):
-        result = lowered(model, "openvino", Techniques(equalise=False), paired, bright)
+        result = lowered(model, "openvino", Techniques(equalize=False), paired, bright)
         (tmp_path / f"{paired}.onnx").write_bytes(file_bytes(result))
     np.savez(tmp_path / "case.npz", **bright("unseen"), **run(model, bright("unseen")))
     script = """import numpy, pathlib
-from hvexport.runtime.output_error import relative_error
-from hvexport.runtime.sessions import open_session
+from hvexport.runtime.tasks.output_error import relative_error
+from hvexport.runtime.backends.registry import open_session
 case = numpy.load("case.npz")
 for name in ("True.onnx", "False.onnx"):
     print(relative_error(open_session("openvino", pathlib.Path(name)).run(case)["y"], case["y"]))"""
@@ -156,7 +160,7 @@ def test_statistics_keep_the_same_size_however_many_batches():
 
     def kept(count):
         batches = (batch(str(index)) for index in range(count))
-        found = gather(model, find_sites(model.graph), [], batches)[0]["w"]
+        found = gather(model, find_points(model.graph), [], batches)[0]["w"]
         parts = [*vars(found.inputs).values(), *vars(found.moments).values()]
         return [len(part) if isinstance(part, list) else np.asarray(part).size for part in parts]
 
@@ -200,8 +204,8 @@ def test_the_noisiest_layer_returns_to_float_first():
         quiet=0.1 * random("b", (WIDTH, WIDTH)),
     )
     batches = [batch(str(index)) for index in range(8)]
-    calibration = calibrate(model, batches, batches, Techniques(equalise=False), outputs_of(model))
-    ladder = placements(calibration, TARGETS["tensorrt"].rules, max_error=0.2)
+    calibration = calibrate(model, batches, batches, Techniques(equalize=False), outputs_of(model))
+    ladder = precision_assignments(calibration, TARGETS["tensorrt"].cost_model, max_error=0.2)
     assert [(list(step.encodings), step.share) for step in ladder] == [
         (["loud", "quiet"], 1.0),
         (["quiet"], 0.5),

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from hvexport.quantize.threads import side_by_side, torch_threads
+from hvexport.quantize.threads import side_by_side
+from hvexport.sources.threads import torch_threads
 
 
 def test_each_call_has_one_core_and_the_results_keep_their_order():

@@ -4,12 +4,12 @@ from graphs import assert_same, graph, ops, rewritten
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvexport.graph.census import Census
-from hvexport.rewrites.gather_moves import gather_moves
+from hvexport.graph.statistics import GraphStatistics
 from hvexport.rewrites.hoist_rows import hoist_rows
 from hvexport.rewrites.join_transposes import join_transposes
 from hvexport.rewrites.layout import LayoutStyle, choose_layout
 from hvexport.rewrites.layout.permutation import steps
+from hvexport.rewrites.merge_into_gathers import merge_into_gathers
 
 
 def windows(side, batch=1, middle="m = Softmax(w)"):
@@ -45,7 +45,7 @@ def test_windows_cancel_around_what_treats_tokens_alone(batch):
 def test_windows_for_attention_are_cut_once_at_low_rank(batch):
     after = rewritten(windows(8, batch, ATTEND), choose_layout)
     assert ops(after) == ["Transpose", "Transpose", "MatMul", "Softmax", "MatMul", "Transpose"]
-    assert Census.of(after).rank == 4
+    assert GraphStatistics.of(after).rank == 4
 
 
 def test_a_map_of_one_window_is_not_moved():
@@ -109,9 +109,9 @@ def test_a_roll_and_a_partition_become_one_gather():
         y = Transpose<perm=[0,1,3,2,4]>(d) }}"""
     bounds = {"zero": [0], "one": [1], "four": [4]}
     wide = graph(text.format(c=8, w=16), cut=[-1, 2, 2, 2, 16], **bounds)
-    assert ops(rewritten(wide, gather_moves)) == ["Gather"]
+    assert ops(rewritten(wide, merge_into_gathers)) == ["Gather"]
     narrow = graph(text.format(c=1, w=2), cut=[-1, 2, 2, 2, 2], **bounds)
-    assert gather_moves(narrow) == 0
+    assert merge_into_gathers(narrow) == 0
 
 
 def test_sibling_shuffles_become_one_before_the_linears():

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_graphs import random_graph
 
-from hvexport.graph.census import Census
+from hvexport.graph.statistics import GraphStatistics
 from hvexport.rewrites.pipeline import apply_rewrite, pipeline
-from hvexport.targets import TARGETS
+from hvexport.targets.registry import TARGETS
 
 
 def check(seed):
@@ -19,9 +19,12 @@ def check(seed):
     for step in pipeline():
         apply_rewrite(portable, step)
     assert_same(model, portable)
-    assert Census.of(portable).rank <= 5
+    assert GraphStatistics.of(portable).rank <= 5
     for target in (TARGETS["onnxruntime"], TARGETS["openvino"]):
-        form = {knob: random.choice(values) for knob, values in target.knobs("fp32").items()}
+        form = {
+            parameter: random.choice(values)
+            for parameter, values in target.tuning_parameters("fp32").items()
+        }
         lowered = portable.clone()
         target.lower(lowered, form, {})
         assert_same(model, lowered, target.name, target.settings("fp32", form))

@@ -17,10 +17,10 @@ import torch
 
 import hvexport
 from hvexport import InputError
-from hvexport.capture.source import open_source
-from hvexport.options import ModelOptions
-from hvexport.runtime.dataset import open_samples
-from hvexport.runtime.output_error import relative_error
+from hvexport.data.dataset import open_samples
+from hvexport.options.model import ModelOptions
+from hvexport.runtime.tasks.output_error import relative_error
+from hvexport.sources.source import open_source
 from hvexport.zoo.catalog import CATALOG
 
 SMALLEST = ["mixformer-b0", "transcnn-small", "hat-net-tiny"]
@@ -70,9 +70,9 @@ def test_large_models_match_the_originals(name, data_folder, tmp_path):
 def test_flower_checkpoints_reach_their_top1(name, top1, data_folder):
     options = ModelOptions(weights=data_folder / "weights" / f"{name}-flowers.safetensors")
     with open_source(name, options) as source:
-        photos = open_samples(data_folder / "data/flowers/val", source.inputs, source.preprocessing)
-        answers = [source.run(feeds)["output"].argmax() for feeds in photos]
-    assert round(100 * np.mean(answers == photos.class_indices(source.classes)), 1) == top1
+        images = open_samples(data_folder / "data/flowers/val", source.inputs, source.preprocessing)
+        answers = [source.run(feeds)["output"].argmax() for feeds in images]
+    assert round(100 * np.mean(answers == images.class_indices(source.classes)), 1) == top1
 
 
 @pytest.mark.parametrize("name", SMALLEST)
@@ -140,6 +140,6 @@ def test_other_grids_take_other_sizes():
 
 
 def test_the_catalog_and_options_need_no_heavy_imports():
-    code = "import sys, hvexport.zoo.catalog, hvexport.options; print(*sys.modules)"
+    code = "import sys, hvexport.zoo.catalog, hvexport.options.model; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "numpy"} & set(loaded)

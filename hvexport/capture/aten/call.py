@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 import onnxscript
 import torch
-from torch.onnx._internal.exporter import _core, _tensors
+
+from hvexport.capture.torch_internals import add_traced_node, torch_dtype_to_onnx_dtype
 
 Size = int | ir.Value  # a value is an int64 scalar that only the running graph knows
 
@@ -44,19 +45,17 @@ class Call:
 
     def several(self, op_type: str, count: int, *inputs: Any, **attrs: Any) -> list[ir.Value]:
         values = [x if x is None or isinstance(x, ir.Value) else self.const(x) for x in inputs]
-        # Stock translations that read these outputs use Python's operators on them.
         opset = onnxscript.values.Opset("", self.opset)
-        outputs: list[ir.Value] = [_tensors.SymbolicTensor(opset) for _ in range(count)]
-        assert _core.current_tracer is not None
-        _core.current_tracer.nodes.append(ir.node(op_type, values, attrs, outputs=outputs))
-        return outputs
+        return add_traced_node(
+            opset, lambda made: ir.node(op_type, values, attrs, outputs=made), count
+        )
 
     def const(self, data: Any) -> ir.Value:
         """Floats take the type of the result."""
         array = np.asarray(data, order="C")
         if array.dtype.kind == "f":
             result = self.result if isinstance(self.result, torch.Tensor) else self.result[0]
-            array = array.astype(_core.torch_dtype_to_onnx_dtype(result.dtype).numpy())
+            array = array.astype(torch_dtype_to_onnx_dtype(result.dtype).numpy())
         return self("Constant", value=ir.tensor(array))
 
     def vector(self, sizes: Sequence[Size]) -> ir.Value:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
-from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype
 
 from hvexport.capture.aten.call import Call, translates
+from hvexport.capture.torch_internals import torch_dtype_to_onnx_dtype
 
 
 @translates("atan2", "arctan2")

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from hvexport.capture.aten.call import Call, Size, per_axis, rank, translates
-from hvexport.graph.edit import Array
 from hvexport.rewrites.exact import axes
+from hvexport.runtime.tensor_spec import Array
 
 
 def _names(*stems: str) -> list[str]:

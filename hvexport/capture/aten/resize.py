@@ -13,8 +13,8 @@ import onnx_ir as ir
 import torch
 
 from hvexport.capture.aten.call import Call, Size, rank, translates
-from hvexport.graph.edit import Array
 from hvexport.rewrites.exact import axes
+from hvexport.runtime.tensor_spec import Array
 
 _NEAREST = [
     f"{stem}{n}d.vec" for stem in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype
 
 from hvexport.capture.aten.call import Call, Size, fixed_shape, per_axis, rank, shape_of, translates
+from hvexport.capture.torch_internals import torch_dtype_to_onnx_dtype
 from hvexport.rewrites.exact.axes import TO_THE_END
 
 

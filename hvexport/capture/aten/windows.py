@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from hvexport.capture.aten.call import Call, Size, fixed_shape, per_axis, rank, shape_of, translates
-from hvexport.graph.edit import Array
 from hvexport.rewrites.exact import axes
+from hvexport.runtime.tensor_spec import Array
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.data_movement import compact, pattern_for
 from hvexport.graph.edit import constant, nodes, operands, replace
 from hvexport.graph.layers import Layer
-from hvexport.graph.moves import compact, pattern_for
 from hvexport.graph.shapes import dims
 from hvexport.rewrites.affines.change import Change, Edits
 from hvexport.rewrites.affines.downstream import absorb_downstream

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, attribute, constant, operand
-from hvexport.graph.moves import is_move, touched_axes
+from hvexport.graph.data_movement import is_data_movement, touched_axes
+from hvexport.graph.edit import attribute, constant, operand
 from hvexport.graph.shapes import known_dims
+from hvexport.runtime.tensor_spec import Array
 
 Edits = list[Callable[[], None]]
 """Changes to weights, made only once every path has been found to absorb its part."""
@@ -41,7 +42,7 @@ class Change:
         listed = constant(operand(node, 1))
         match node.op_type:
             case "Slice" | "Split" | "Gather":
-                return is_move(node) and self.is_even_along(touched_axes(node))
+                return is_data_movement(node) and self.is_even_along(touched_axes(node))
             case "ReduceMean":
                 return listed is not None and listed.size > 0 and self.is_even_along(listed)
             case "GlobalAveragePool" | "AveragePool":

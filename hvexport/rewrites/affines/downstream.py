@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.data_movement import SHUFFLES, along, carry, compact, spread
 from hvexport.graph.edit import attribute, constant, operands
 from hvexport.graph.layers import Layer, set_constant
-from hvexport.graph.moves import SHUFFLES, along, carry, compact, spread
 from hvexport.graph.shapes import dims, known_dims
 from hvexport.rewrites.affines.change import Change, Edits
 
@@ -72,7 +72,7 @@ def _quantizer(node: ir.Node, change: Change) -> Edits | None:
 
 def _layer(layer: Layer, change: Change) -> Edits | None:
     axis = layer.channel_axis
-    figures = along(change.pattern, axis, known_dims(layer.input)[axis])
-    if figures is None or (layer.is_padded and not change.scales):
+    coefficients = along(change.pattern, axis, known_dims(layer.input)[axis])
+    if coefficients is None or (layer.is_padded and not change.scales):
         return None
-    return [lambda: fold_into_input(layer, change.by(figures))]
+    return [lambda: fold_into_input(layer, change.by(coefficients))]

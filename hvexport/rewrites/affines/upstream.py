@@ -5,11 +5,12 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, Emitter, attribute, constant, operand, operands
+from hvexport.graph.data_movement import SHUFFLES, along, carry_back, compact, pattern_for
+from hvexport.graph.edit import Emitter, attribute, constant, operand, operands
 from hvexport.graph.layers import Layer, averages_rows, is_activation_product, set_constant
-from hvexport.graph.moves import SHUFFLES, along, carry_back, compact, pattern_for
 from hvexport.graph.shapes import dims, known_dims, one_sample
 from hvexport.rewrites.affines.change import Change, Edits
+from hvexport.runtime.tensor_spec import Array
 
 
 def absorb_upstream(
@@ -79,13 +80,13 @@ def _applied(change: Change, array: Array, pattern: Array) -> Array:
 
 
 def _layer(layer: Layer, change: Change) -> Edits | None:
-    figures = along(change.pattern, layer.channel_axis, len(layer.weight))
-    if figures is None:
+    coefficients = along(change.pattern, layer.channel_axis, len(layer.weight))
+    if coefficients is None:
         return None
 
     def edit() -> None:
-        weight = layer.weight * layer.per_output(figures) if change.scales else None
-        layer.update(weight, _applied(change, layer.bias, figures))
+        weight = layer.weight * layer.per_output(coefficients) if change.scales else None
+        layer.update(weight, _applied(change, layer.bias, coefficients))
 
     return [edit]
 
@@ -116,10 +117,10 @@ def _small_gate(node: ir.Node, change: Change) -> Edits | None:
     index = next(filter(takes_it, (0, 1)), None)
     if index is None or not pattern.all():
         return None
-    figures = 1 / pattern if (node.op_type, index) == ("Div", 1) else pattern
+    coefficients = 1 / pattern if (node.op_type, index) == ("Div", 1) else pattern
 
     def edit() -> None:
-        node.replace_input_with(index, Emitter(node)("Mul", node.inputs[index], figures))
+        node.replace_input_with(index, Emitter(node)("Mul", node.inputs[index], coefficients))
 
     return [edit]
 
@@ -128,15 +129,17 @@ def _norm(node: ir.Node, change: Change) -> Edits | None:
     scale, bias = constant(node.inputs[1]), constant(operand(node, 2))
     if scale is None or (operand(node, 2) and bias is None) or scale.ndim > 1:
         return None
-    figures = along(change.pattern, -1, known_dims(node.inputs[0])[-1])
-    if figures is None or figures.shape != scale.shape:
+    coefficients = along(change.pattern, -1, known_dims(node.inputs[0])[-1])
+    if coefficients is None or coefficients.shape != scale.shape:
         return None
 
     def edit() -> None:
         if change.scales:
-            set_constant(node, 1, scale * figures)
+            set_constant(node, 1, scale * coefficients)
         if bias is not None or not change.scales:
             node.resize_inputs(3)
-            set_constant(node, 2, figures if bias is None else _applied(change, bias, figures))
+            set_constant(
+                node, 2, coefficients if bias is None else _applied(change, bias, coefficients)
+            )
 
     return [edit]

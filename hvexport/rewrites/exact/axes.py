@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array
+from hvexport.runtime.tensor_spec import Array
 
 Emit = Callable[..., ir.Value]
 TO_THE_END = int(np.iinfo(np.int32).max)  # OpenVINO computes indices in 32 bits

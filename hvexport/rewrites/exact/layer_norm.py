@@ -14,7 +14,6 @@ import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.edit import (
-    Array,
     Emitter,
     attribute,
     constant,
@@ -25,6 +24,7 @@ from hvexport.graph.edit import (
     replace,
     sole_consumer,
 )
+from hvexport.runtime.tensor_spec import Array
 
 
 def fuse_layer_norms(model: ir.Model) -> int:

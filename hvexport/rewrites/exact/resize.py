@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.edit import (
-    Array,
     Emitter,
     attribute,
     attributes,
@@ -19,7 +18,8 @@ from hvexport.graph.edit import (
     replace,
 )
 from hvexport.rewrites.exact import axes
-from hvexport.runtime.sessions import open_session
+from hvexport.runtime.backends.registry import open_session
+from hvexport.runtime.tensor_spec import Array
 
 
 def spell_out_resizes(model: ir.Model) -> int:

@@ -75,7 +75,7 @@ def _token_region(graph: ir.Graph, style: LayoutStyle) -> set[ir.Node]:
 
 def _favours_tokens(graph: ir.Graph) -> bool:
     """Attention between convolutions, on whole maps, needs no tokens: NCHW suits it as it is."""
-    work = [(layer.is_conv, layer.multiply_adds) for layer in layers(graph)]
+    work = [(layer.is_conv, layer.macs) for layer in layers(graph)]
     in_linears = sum(count for is_conv, count in work if not is_conv)
     cuts_windows = any(len(attribute(node, "perm", ())) > 5 for node in nodes(graph, "Transpose"))
     return cuts_windows or in_linears > _LINEAR_SHARE * sum(count for _, count in work)

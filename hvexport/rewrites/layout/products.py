@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from hvexport.graph.edit import Array, constant, operand
+from hvexport.graph.edit import constant, operand
 from hvexport.graph.layers import Layer, is_layer
 from hvexport.graph.shapes import known_dims, shaped
 from hvexport.rewrites.layout.axis_ops import Frame
 from hvexport.rewrites.layout.maps import on_map
 from hvexport.rewrites.layout.storage import Storage, runs
 from hvexport.rewrites.layout.view import Digit, Layout, View, home_order, rehomed, size_of
+from hvexport.runtime.tensor_spec import Array
 
 
 def _matmul(storage: Storage, node: ir.Node) -> bool:

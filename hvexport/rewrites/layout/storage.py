@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
+from hvexport.graph.data_movement import unshaped
 from hvexport.graph.edit import Emitter, attributes, constant
-from hvexport.graph.moves import unshaped
 from hvexport.graph.shapes import Dims, dims, known_dims, reshape, shaped
 from hvexport.rewrites.layout.permutation import steps
 from hvexport.rewrites.layout.view import Layout, View, logical_order, size_of, strides

@@ -1,0 +1,1 @@
+"""From a verified ONNX graph to a bundle."""

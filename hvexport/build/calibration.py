@@ -1,0 +1,83 @@
+"""The calibration stage: from images or from a table, and back into a table."""
+
+import shutil
+from collections.abc import Sequence
+
+from hvexport.build.datasets import Datasets, probe_input, scaling
+from hvexport.build.staging import Staging
+from hvexport.build.variants import FALLBACK_LEVEL
+from hvexport.export.portable import Portable
+from hvexport.graph.layers import layers
+from hvexport.options.build import BuildOptions
+from hvexport.quantize.calibration import Calibration, Techniques, calibrate
+from hvexport.quantize.probe import Probe, check_probe, probe_activations
+from hvexport.quantize.table import Table, restore, table_text
+from hvexport.runtime.bundle.folder import TABLE
+from hvexport.runtime.bundle.manifest import Candidate
+from hvexport.runtime.progress import log, track
+from hvexport.sources.source import Source
+
+_PROBES = {"normal": 4, "high": 16}
+_PROBE_MACS = 2e12  # ranking runs the model once a site and probe, so large ones get fewer
+
+
+def calibrate_model(
+    portable: Portable, datasets: Datasets, options: BuildOptions
+) -> tuple[Calibration, list[str]]:
+    """The calibration that serves every target, and any notes on it."""
+    if datasets.table is not None:
+        return _from_table(datasets.table, portable, options)
+    log.info("calibrating on %d inputs", len(datasets.calibration))
+    found = list(layers(portable.model.graph))
+    work = len(found) * sum(layer.macs for layer in found) + 1
+    probes = _PROBES[options.effort]
+    probes = max(min(probes, int(_PROBE_MACS / 4 * probes / work)), probes // 2)
+    total = -(-len(datasets.calibration) // datasets.batch)
+    calibration = calibrate(
+        portable.model,
+        track(datasets.batches(), "calibrating", total),
+        list(datasets.batches(4 * probes)),
+        Techniques(options.ranges, approximations=not options.exact_activations),
+        portable.source.task.scores,
+    )
+    return calibration, []
+
+
+def _from_table(
+    table: Table, portable: Portable, options: BuildOptions
+) -> tuple[Calibration, list[str]]:
+    calibration, unknown = restore(table, portable.model)
+    if table.probe:
+        check_probe(table.probe, _probe(calibration, portable.source))
+    if options.exact_activations:
+        calibration.approximations.clear()
+    notes = ["built from a table: weights are rounded to the nearest, without error compensation"]
+    if unknown:
+        notes.append(
+            f"{len(unknown)} layers, such as {unknown[0]}, are not in the table as they "
+            "are now, and stay in float: calibrate again on images"
+        )
+    return calibration, notes
+
+
+def save_table(
+    calibration: Calibration | None,
+    candidates: Sequence[Candidate],
+    source: Source,
+    datasets: Datasets,
+    options: BuildOptions,
+    staging: Staging,
+) -> None:
+    """A bundle holds the table that it was built from, or one made from real images."""
+    levels = {c.target: c.tuning[FALLBACK_LEVEL] for c in candidates if c.precision == "int8"}
+    if calibration and levels and source.trained and datasets.calibration_is_real:
+        calibration.fallback_levels = levels
+        probe = _probe(calibration, source)
+        text = table_text(calibration, source.name, source.weights_hash, scaling(source), probe)
+        staging.path(TABLE).write_text(text, encoding="utf-8")
+    elif datasets.table is not None:  # it may be the one in the bundle being replaced
+        shutil.copyfile(str(options.calibration), staging.path(TABLE))
+
+
+def _probe(calibration: Calibration, source: Source) -> Probe:
+    return probe_activations(calibration.model, calibration.points, probe_input(source))

@@ -1,0 +1,104 @@
+"""`build`: from a model to a bundle of the fastest files that hold the accuracy budget."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hvexport.build.benchmark import benchmark
+from hvexport.build.calibration import calibrate_model, save_table
+from hvexport.build.candidates import Made, make_candidates, make_unoptimized
+from hvexport.build.datasets import open_datasets
+from hvexport.build.manifest import describe_build, save_portable
+from hvexport.build.plan import Plan, plan_candidates
+from hvexport.build.recipe import apply_recipe
+from hvexport.build.selection import select_candidates
+from hvexport.build.staging import Staging, check_destination, stage_bundle
+from hvexport.build.stored_inputs import build_trials, stored_samples
+from hvexport.build.tuning import recorded_tuning
+from hvexport.build.validation import require_named_precisions, validate
+from hvexport.build.variants import Lowering
+from hvexport.export.api import default_stem
+from hvexport.export.frames import InputFormat
+from hvexport.export.portable import make_portable
+from hvexport.options.build import BuildOptions, Tuning
+from hvexport.options.declaration import options_from
+from hvexport.options.keywords import ModelName, Output, keywords_of
+from hvexport.report.build_table import bundle_parts
+from hvexport.runtime.bundle.manifest import Manifest
+from hvexport.runtime.text import Part, Printable
+from hvexport.sources.opening import open_model
+from hvexport.targets.registry import verifying_runtimes
+
+_IMAGES_TO_VERIFY = 2  # the FP32 candidates are validated on all of them later
+
+
+@dataclass(frozen=True)
+class Build(Printable):
+    """The bundle that was written. It also serves as the bundle's path."""
+
+    path: Path
+    manifest: Manifest
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def parts(self) -> list[Part]:
+        return [*bundle_parts(self.manifest, self.path), f"wrote {self.path}"]
+
+
+@keywords_of(BuildOptions)
+def build(model: ModelName, output: Output, given: dict[str, Any]) -> Build:
+    """Writes a bundle for `model`: an `nn.Module`, a name as on the command line, or a recipe.
+
+    Raises `InputError` or `CheckFailed`, and then leaves `output` as it was.
+    """
+    model, output, given = apply_recipe(model, output, given)
+    options = options_from(BuildOptions, given)
+    if output is not None:
+        check_destination(Path(output))
+    recorded = recorded_tuning(options)
+    with open_model(model, options.of_model()) as source:
+        path = Path(f"{default_stem(source)}.bundle" if output is None else output)
+        input_format = InputFormat.of(source, options.uint8_input)
+        datasets = open_datasets(source, options)
+        plan = plan_candidates(source, datasets, options)
+        with stage_bundle(path) as staging:
+            images = datasets.validation if datasets.validation_is_real else None
+            runtimes = verifying_runtimes(plan.precisions)
+            portable = make_portable(
+                source, options.budget, None, runtimes, images, _IMAGES_TO_VERIFY
+            )
+            lowering = Lowering(portable, datasets, options, staging.scratch)
+            return Build(path, _fill_bundle(lowering, plan, recorded, input_format, staging))
+
+
+def _fill_bundle(
+    lowering: Lowering, plan: Plan, recorded: Tuning, input_format: InputFormat, staging: Staging
+) -> Manifest:
+    portable, datasets, options = lowering.portable, lowering.datasets, lowering.options
+    made = make_unoptimized(lowering, plan, input_format, staging)
+    made += make_candidates(lowering, plan.floats, recorded, input_format, staging)
+    # INT8 comes last, so that its statistics are not in memory beside two float models.
+    if plan.int8:
+        calibration, notes = calibrate_model(portable, datasets, options)
+        quantizing = lowering.with_calibration(calibration)
+        made += Made(notes=notes) + make_candidates(
+            quantizing, plan.int8, recorded, input_format, staging
+        )
+        calibration.drop_statistics()
+    else:
+        calibration = None
+    candidates = sorted(made.candidates, key=lambda item: plan.order(item.target))
+    save_table(calibration, candidates, portable.source, datasets, options, staging)
+
+    trials = build_trials(portable, input_format)
+    model = save_portable(input_format.model(portable.model), trials, options.budget, staging)
+    stored = stored_samples(portable.source, trials)
+    candidates, notes = validate(candidates, lowering, trials, stored, input_format, staging)
+    timings = benchmark(candidates, lowering, input_format, staging)
+
+    notes = [*datasets.notes, *plan.notes, *made.notes, *notes]
+    manifest = describe_build(portable, datasets, options, model, candidates, timings, notes)
+    require_named_precisions(manifest, lowering)
+    select_candidates(manifest, options)
+    return staging.publish(manifest, stored).manifest

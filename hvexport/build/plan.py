@@ -1,0 +1,69 @@
+"""Which precisions a build tries on each target."""
+
+from dataclasses import dataclass, field
+
+from hvexport.build.datasets import Datasets
+from hvexport.options.build import BuildOptions
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.tasks.budget import PRECISIONS
+from hvexport.sources.source import Source
+from hvexport.targets.base import Target
+from hvexport.targets.registry import TARGETS
+
+
+@dataclass(frozen=True)
+class Plan:
+    precisions: dict[Target, list[str]]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def floats(self) -> list["Request"]:
+        return [request for request in self._requests() if request.precision != "int8"]
+
+    @property
+    def int8(self) -> list["Request"]:
+        return [request for request in self._requests() if request.precision == "int8"]
+
+    def order(self, target: str) -> int:
+        return [own.name for own in self.precisions].index(target)
+
+    def _requests(self) -> list["Request"]:
+        return [
+            Request(target, precision, is_only=len(listed) == 1)
+            for precision in PRECISIONS
+            for target, listed in self.precisions.items()
+            if precision in listed
+        ]
+
+
+@dataclass(frozen=True)
+class Request:
+    target: Target
+    precision: str
+    is_only: bool
+    """Whether the target gets no other precision."""
+
+
+def plan_candidates(source: Source, datasets: Datasets, options: BuildOptions) -> Plan:
+    """FP32 is always among a target's precisions."""
+    named, plan = options.named_precisions, Plan({})
+    can_quantize = datasets.calibration_is_real or datasets.table is not None or not source.trained
+    can_validate = datasets.validation_is_real or not source.trained
+    if "int8" in named and not can_quantize:
+        raise InputError("INT8 for trained weights needs images: give --calibration FOLDER")
+    defaults = [name for name, target in TARGETS.items() if target.is_default]
+    for target in (TARGETS[name] for name in options.targets or defaults):
+        listed = [precision for precision in named if precision in target.precisions]
+        if named and not listed:
+            lack = f"{target.name} has no {', '.join(named)}"
+            if options.targets:
+                raise InputError(f"{lack}: it takes {', '.join(target.precisions)}")
+            plan.notes.append(f"{lack}: left out")
+            continue
+        if not named:
+            offered = target.auto_precisions()
+            listed = [p for p in offered if (can_quantize if p == "int8" else can_validate)]
+        plan.precisions[target] = [p for p in PRECISIONS if p == "fp32" or p in listed]
+    if not named and not can_quantize:
+        plan.notes.append("for INT8, which is often much faster, give --calibration FOLDER")
+    return plan

@@ -1,0 +1,187 @@
+"""Autotunes the lowering for latency, then returns layers to float until accuracy passes."""
+
+import math
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from hvexport.build.plan import Request
+from hvexport.build.variants import FALLBACK_LEVEL, Lowering, Variant
+from hvexport.options.build import BuildOptions, Tuning
+from hvexport.runtime.backends.session import Session, SessionError
+from hvexport.runtime.bench.timing import Speedup, time_interleaved
+from hvexport.runtime.bundle.folder import Bundle
+from hvexport.runtime.contention import BUSY, is_busy
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.formats import BASELINE_FORMAT
+from hvexport.runtime.progress import log
+from hvexport.runtime.records import from_json
+from hvexport.runtime.tasks.comparison import Comparison
+from hvexport.runtime.tasks.ties import settle_ties
+from hvexport.runtime.tensor_spec import Feeds
+from hvexport.targets.base import GRAPH
+
+_SECONDS_A_COMPARISON = {"normal": 1.6, "high": 5.0}
+_IMAGES_TO_COMPARE, _IMAGES_TO_SEARCH = 12, 100
+_KEPT_OUTPUT_BYTES = 1 << 28
+# The search sees the calibration set, and validation other images, so it must leave a margin.
+_BUDGET_TO_USE = 0.8
+
+
+class _OpenVariant(NamedTuple):
+    variant: Variant
+    session: Session
+    penalty: float
+    """A factor on its latency, for its error."""
+
+
+class _BusyError(Exception):
+    """Other work is using the cores, so the default configuration stays."""
+
+
+def recorded_tuning(options: BuildOptions) -> Tuning:
+    """The choices to take instead of timing, by candidate."""
+    path = options.replay
+    if path is None:
+        return options.tuning or {}
+    if not path.name.endswith(".baseline.json"):
+        return {item.key: item.tuning for item in Bundle(path).manifest.kept}
+    candidates = BASELINE_FORMAT.read(path).get("candidates")
+    found = from_json(dict[str, dict[str, Any]], candidates, str(path))
+    return {
+        key: from_json(dict[str, Any], own.get("tuning"), str(path)) for key, own in found.items()
+    }
+
+
+class Tuner:
+    def __init__(self, lowering: Lowering, recorded: Tuning) -> None:
+        self.notes: list[str] = []
+        self._lowering, self._recorded, self._options = lowering, recorded, lowering.options
+        self._datasets, self._source = lowering.datasets, lowering.portable.source
+
+    def choose(self, request: Request) -> Variant | None:
+        """None if nothing in the model can take that precision."""
+        target, precision = request.target, request.precision
+        parameters = self._lowering.tuning_parameters(target, precision)
+        default = {name: values[0] for name, values in parameters.items()}
+        if (recorded := self._recorded.get(f"{target.name}/{precision}")) is not None:
+            level = recorded.get(FALLBACK_LEVEL, 0)
+            if not isinstance(level, int) or level < 0:
+                raise InputError(
+                    f"the recorded fallback level of {target.name}/{precision} is no count"
+                )
+            # A choice that this machine or release lacks gives way to the default.
+            known = {k: value for k, value in recorded.items() if value in parameters.get(k, ())}
+            return self._lowering.variant(target, precision, default | known, level)
+        if (variant := self._lowering.variant(target, precision, default)) is None:
+            return None
+        # FP32 is seldom selected beside a narrower precision, so only its starting graph is tuned.
+        thorough = precision != "fp32" or request.is_only or self._options.effort == "high"
+        # The graph comes last, so that the unoptimized export meets the best lowering.
+        names = [name for name in parameters if name != GRAPH and thorough] + [GRAPH] * (
+            GRAPH in parameters
+        )
+        if changes := [{name: value} for name in names for value in parameters[name][1:]]:
+            log.info("tuning %s/%s", target.name, precision)
+            try:
+                variant = self._fastest(variant, changes)
+            except _BusyError:
+                self.notes.append(f"{BUSY}, so {target.name}/{precision} was not tuned")
+        return self._within_budget(variant)
+
+    def _fastest(self, first: Variant, changes: list[dict[str, Any]]) -> Variant:
+        """Times each change against the best so far, so that only two models are ever loaded."""
+        seen: set[tuple[str, str]] = set()
+        self._require_quiet()
+        best = self._open_new(first, seen)
+        for change in changes:
+            config = {**(best.variant if best else first).config, **change}
+            other = self._open_new(
+                self._lowering.variant(first.target, first.precision, config), seen
+            )
+            if other and (best is None or self._is_better(other, best)):
+                best = other
+            del other
+        return best.variant if best else first
+
+    def _open_new(self, variant: Variant | None, seen: set[tuple[str, str]]) -> _OpenVariant | None:
+        """None for a variant that fails, or that is the same as an earlier one."""
+        if variant is None or (digest := (variant.model.digest(), str(variant.settings))) in seen:
+            return None
+        seen.add(digest)
+        try:
+            session = self._open(variant, timed=True)
+            used, _ = self._budget_used(variant, session, _IMAGES_TO_COMPARE)
+        except SessionError as error:
+            log.info("%s does not run: %s", dict(variant.config), error)
+            return None
+        if variant.precision == "fp32":
+            return _OpenVariant(variant, session, 1.0) if used <= 1 else None
+        # By error alone: on so few images, the estimate of the task's metric is mostly noise.
+        return _OpenVariant(variant, session, 1 + min(used, 1e3) ** 2)
+
+    def _is_better(self, other: _OpenVariant, best: _OpenVariant) -> bool:
+        feeds = self._examples[0][0]
+        calls = {n: partial(own.session.run, feeds) for n, own in enumerate((other, best))}
+        new, old = time_interleaved(calls, _SECONDS_A_COMPARISON[self._options.effort]).values()
+        self._require_quiet()
+        return Speedup.of(new.scaled(other.penalty), old.scaled(best.penalty)).is_clear
+
+    def _require_quiet(self) -> None:
+        if is_busy(self._options.threads):
+            raise _BusyError
+
+    def _within_budget(self, variant: Variant) -> Variant:
+        """Returns the worst layers to float, level by level, until the budget holds."""
+        make = partial(self._lowering.variant, variant.target, variant.precision, variant.config)
+        if self._source.trained and not self._datasets.calibration_is_real:
+            table = self._datasets.table if variant.precision == "int8" else None
+            level = table.fallback_levels.get(variant.target.name, 0) if table else 0
+            return (level and make(level)) or variant
+        if variant.precision not in ("int8", *variant.target.half_in_graph):
+            return variant
+        best, least = variant, math.inf
+        while True:
+            used = max(
+                self._budget_used(variant, self._open(variant, timed=False), _IMAGES_TO_SEARCH)
+            )
+            if used < least:
+                best, least = variant, used
+            if used <= _BUDGET_TO_USE or (safer := make(variant.fallback_level + 1)) is None:
+                return best
+            log.info("%s/%s: returning layers to float", variant.target.name, variant.precision)
+            variant = safer
+
+    def _open(self, variant: Variant, timed: bool) -> Session:
+        return variant.target.open_for_tuning(
+            variant.model, self._options.threads, variant.settings, timed
+        )
+
+    def _budget_used(self, variant: Variant, session: Session, images: int) -> tuple[float, float]:
+        """The shares that a variant uses of the limit on error, and of the task's own limits."""
+        budget, task, reference = (
+            self._options.budget,
+            self._source.task,
+            self._lowering.portable.reference,
+        )
+        comparison, outputs = Comparison(task), []
+        for feeds, expected in self._examples[: -(-images // self._datasets.batch)]:
+            got = session.run(feeds)
+            if variant.precision == "fp32":
+                got = settle_ties(got, expected, feeds, reference, budget.fp32_error).outputs
+            comparison.add(got, expected)
+            outputs.append(got)
+        used = comparison.budget_used(variant.precision, budget)
+        if not self._source.trained or not math.isfinite(used):
+            return used, 0.0
+        return used, task.estimate_budget_used(outputs, [own for _, own in self._examples], budget)
+
+    @cached_property
+    def _examples(self) -> list[tuple[Feeds, Feeds]]:
+        """Calibration inputs with the reference's outputs, as many as fit in a fixed memory."""
+        examples, size = [], 0
+        for feeds in self._datasets.batches(_IMAGES_TO_SEARCH):
+            examples.append((feeds, self._lowering.portable.reference(feeds)))
+            size += sum(array.nbytes for arrays in examples[-1] for array in arrays.values())
+            if size > _KEPT_OUTPUT_BYTES:
+                break
+        return examples

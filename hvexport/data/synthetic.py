@@ -1,0 +1,22 @@
+"""Seeded images, for models whose weights or inputs are not at hand."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def synthetic_images(shape: Sequence[int], seed: int = 0) -> np.ndarray:
+    """Seeded (N, C, H, W) stand-ins for normalised photos: patches of every scale, plus noise.
+
+    White noise alone averages out, and every sample would give the same answer.
+    """
+    batch, channels, height, width = shape
+    # RandomState's stream is frozen across NumPy releases; Generator's is not.
+    random = np.random.RandomState(seed)
+    images = random.uniform(-0.5, 0.5, shape).astype(np.float32)
+    for cells in (1, 3, 11, 37):
+        patches = random.uniform(-1, 1, (batch, channels, cells, cells))
+        patches *= random.uniform(0.3, 1.2, (batch, 1, 1, 1))
+        rows, columns = (np.arange(side) * cells // side for side in (height, width))
+        images += patches.astype(np.float32)[:, :, rows][:, :, :, columns]
+    return images

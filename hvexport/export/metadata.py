@@ -1,0 +1,28 @@
+"""What an ONNX file says about itself."""
+
+import json
+
+import onnx_ir as ir
+
+import hvexport
+from hvexport.runtime.formats import ONNX_METADATA_VERSION
+from hvexport.sources import onnx_file as keys
+from hvexport.sources.source import Source
+
+PRODUCER = "hvexport"
+
+
+def describe(model: ir.Model, source: Source) -> None:
+    model.producer_name, model.producer_version = PRODUCER, hvexport.__version__
+    model.metadata_props.update(
+        {
+            "hvexport.format_version": str(ONNX_METADATA_VERSION),
+            keys.SOURCE: source.name,
+            keys.WEIGHTS_HASH: source.weights_hash,
+            keys.WEIGHTS: "trained" if source.trained else "untrained",
+        }
+    )
+    if source.preprocessing is not None:
+        model.metadata_props[keys.PREPROCESSING] = json.dumps(source.preprocessing.to_json())
+    if source.labels is not None:
+        model.metadata_props[keys.LABELS] = json.dumps(source.labels)

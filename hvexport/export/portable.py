@@ -1,0 +1,184 @@
+"""From a Source to the verified FP32 graph that all targets take."""
+
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from hvexport.capture.trace import Capture, capture
+from hvexport.data.dataset import Samples
+from hvexport.export.bisection import RewriteError, apply_pass, bisect_passes
+from hvexport.export.metadata import describe
+from hvexport.export.parity import Parity, check
+from hvexport.export.trial_sizes import size_step, unremarkable_size
+from hvexport.export.trials import Trials, make_trials, real_inputs
+from hvexport.graph.files import file_bytes
+from hvexport.graph.shapes import infer_shapes
+from hvexport.graph.statistics import GraphStatistics
+from hvexport.rewrites.pipeline import pipeline
+from hvexport.runtime.backends.registry import REFERENCE_RUNTIME
+from hvexport.runtime.bundle.manifest import RewriteRecord
+from hvexport.runtime.errors import CheckFailed, InputError
+from hvexport.runtime.memory import release_memory
+from hvexport.runtime.progress import log
+from hvexport.runtime.records import write_whole
+from hvexport.runtime.tasks.budget import Budget
+from hvexport.runtime.tasks.comparison import nothing_found
+from hvexport.runtime.tensor_spec import Array
+from hvexport.sources.sampling import Size
+from hvexport.sources.source import Source
+from hvexport.targets.registry import PORTABLE_RUNTIMES
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    rewrites: list[RewriteRecord]
+    before: GraphStatistics
+    after: GraphStatistics
+    errors: dict[str, float]  # the worst relative error on each target
+    verified_at: list[str]
+    skipped: dict[str, str] = field(default_factory=dict)  # a faulty rewrite of ours -> its fault
+
+
+@dataclass(frozen=True)
+class Portable:
+    """Clone `model` before editing it, and save it through `file_bytes`."""
+
+    model: ir.Model
+    report: GraphReport
+    source: Source
+    captured: Capture
+    trials: Trials
+    budget: Budget
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.source.notes, *self.captured.notes, *self.trials.notes]
+
+    def unoptimized(self) -> "Portable":
+        """The same trace with no speed rewrite, verified in its turn."""
+        speed = {step.name for step in pipeline() if step.optional and step.name != "simplify"}
+        runtimes = list(self.report.errors)
+        return _optimise(
+            self.source, self.captured, self.trials, self.budget, runtimes, None, speed
+        )
+
+    def reference(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """`source.run`, but with the batch axis kept where `squeeze()` would take it."""
+        return self.trials.reference(dict(feeds))
+
+
+def make_portable(
+    source: Source,
+    budget: Budget | None = None,
+    file: Path | None = None,
+    runtimes: Sequence[str] = PORTABLE_RUNTIMES,
+    images: Samples | None = None,
+    most_images: int | None = None,
+) -> Portable:
+    """Captures, rewrites and verifies. `file` is where the graph is saved to be verified.
+
+    It is verified on each of `runtimes`, with synthetic inputs,
+    and on the first `most_images` of `images`.
+    """
+    budget = budget or Budget()
+    log.info("capturing %s", source.name)
+    step = size_step(source) if source.options.dynamic_size else None
+
+    def captured_at(size: Size | None) -> tuple[Capture, Trials]:
+        captured = capture(source, size, real_inputs(source, images))
+        infer_shapes(captured.model)
+        return captured, make_trials(source, captured, step, images, most_images)
+
+    if step is None or source.module is None:
+        captured, trials = captured_at(None)
+    else:
+        captured, trials = _better_trace(captured_at, unremarkable_size(source, step), budget)
+    return _optimise(source, captured, trials, budget, runtimes, file, ())
+
+
+def _better_trace(
+    captured_at: Callable[[Size | None], tuple[Capture, Trials]], size: Size, budget: Budget
+) -> tuple[Capture, Trials]:
+    """A trace holds one side of each `if` on the size, so it may matter which size is traced."""
+    with suppress(InputError):
+        captured, trials = captured_at(size)
+        synthetic = trials.only(*trials.held)
+        if check(REFERENCE_RUNTIME, file_bytes(captured.model), synthetic, budget).failure is None:
+            return captured, trials
+    log.info("tracing again at the model's own size")
+    return captured_at(None)
+
+
+def _optimise(
+    source: Source,
+    captured: Capture,
+    trials: Trials,
+    budget: Budget,
+    runtimes: Sequence[str],
+    file: Path | None,
+    skip: Collection[str],
+) -> Portable:
+    skipped: dict[str, str] = {}
+    while True:
+        release_memory()
+        steps, model = pipeline({*skip, *skipped}), captured.model.clone()
+        try:
+            log.info("rewriting")
+            applied = [
+                RewriteRecord(step.name, step.effect, apply_pass(model, step)) for step in steps
+            ]
+            describe(model, source)
+            log.info("verifying")
+            results = verify(model, trials, budget, runtimes, file)
+            if results[-1].failure is not None:
+                raise bisect_passes(source, captured, steps, results[-1], trials, budget)
+        except RewriteError as error:
+            name = error.step.name
+            stage = "simplification" if name == "simplify" else f"rewrite {name}"
+            if not error.step.optional:
+                raise CheckFailed(f"stage {stage}: {error.fault}") from error
+            skipped[name] = error.fault
+            log.warning("exporting without our %s, which is at fault: %s", stage, error.fault)
+            continue
+        errors = {result.target: result.error for result in results}
+        if undecided := [name for result in results for name in result.undecided]:
+            raise nothing_found(
+                f"the output {undecided[0]} rests on near ties for every input tried"
+            )
+        before, after = GraphStatistics.of(captured.model), GraphStatistics.of(model)
+        report = GraphReport(_summed(applied), before, after, errors, trials.shapes, skipped)
+        return Portable(model, report, source, captured, trials, budget)
+
+
+def verify(
+    model: ir.Model,
+    trials: Trials,
+    budget: Budget,
+    targets: Sequence[str],
+    file: Path | None,
+) -> list[Parity]:
+    """Saves `model` and checks the file on each target, up to the first that fails."""
+    results: list[Parity] = []
+    with tempfile.TemporaryDirectory(prefix="hvexport-") as folder:
+        file = file or Path(folder, "model.onnx")
+        release_memory()
+        write_whole(file, file_bytes(model))
+        for target in targets:
+            release_memory()
+            results.append(check(target, file, trials, budget))
+            if results[-1].failure is not None:
+                break
+    return results
+
+
+def _summed(applied: list[RewriteRecord]) -> list[RewriteRecord]:
+    """A rewrite that runs more than once is reported once."""
+    effects = {step.name: step.effect for step in applied}
+    return [
+        RewriteRecord(name, effect, sum(step.count for step in applied if step.name == name))
+        for name, effect in effects.items()
+    ]

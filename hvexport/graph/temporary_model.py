@@ -1,0 +1,36 @@
+"""A graph that waits on disk, not in memory."""
+
+import errno
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+import onnx_ir as ir
+
+from hvexport.runtime.bundle.folder import file_hash
+
+_SMALLEST_APART = 4096  # shape inference cannot read an operand from another file
+
+
+class TemporaryModel:
+    """An ONNX file under `scratch`, which lasts as long as this object.
+
+    Its weights lie beside it, so that neither writing nor opening it makes copies of them.
+    """
+
+    def __init__(self, model: ir.Model, scratch: Path) -> None:
+        folder = tempfile.mkdtemp(dir=scratch)
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.path = Path(folder, "draft.onnx")
+        try:
+            ir.save(model, self.path, None, "weights", _SMALLEST_APART, alignment=64)
+        except OSError as error:  # NumPy reports a short write without a cause
+            cause = error.strerror or "No space left on device"
+            raise OSError(error.errno or errno.ENOSPC, cause, str(scratch)) from error
+
+    def load(self) -> ir.Model:
+        return ir.external_data.load_to_model(ir.load(self.path))
+
+    def digest(self) -> str:
+        return "".join(map(file_hash, sorted(self.path.parent.iterdir())))

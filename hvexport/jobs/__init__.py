@@ -1,1 +1,0 @@
-"""The whole jobs behind the commands and the Python API."""

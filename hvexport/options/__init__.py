@@ -1,0 +1,1 @@
+"""The options that the CLI, the API and recipes share."""

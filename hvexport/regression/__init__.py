@@ -1,0 +1,1 @@
+"""Export regression tests: `hvexport check`."""

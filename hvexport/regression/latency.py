@@ -1,0 +1,74 @@
+"""The latency gate. It compares speed-ups over the plain export in one race, never milliseconds."""
+
+from collections.abc import Callable, Iterator
+
+from hvexport.regression.baseline import Baseline
+from hvexport.regression.results import Difference
+from hvexport.runtime.bench.timing import NOISY, Speedup
+from hvexport.runtime.bundle.manifest import Manifest
+from hvexport.runtime.progress import log
+
+BENCHMARK_RUNS = 3
+"""A loss must show in this many races, each with sessions of its own."""
+
+
+Speedups = dict[str, Speedup]
+
+
+def speedups(manifest: Manifest) -> Speedups:
+    unoptimized = {item.target: item.latency for item in manifest.candidates if item.is_unoptimized}
+    measured = {}
+    for item in [] if manifest.busy else manifest.kept:
+        if (own := item.latency) and (other := unoptimized.get(item.target)):
+            measured[item.key] = Speedup.of(own, other)
+    return measured
+
+
+def settled_speedups(measured: Speedups, measure_again: Callable[[], Speedups]) -> dict[str, float]:
+    """The figures for a baseline. They err low, since a lucky one would fail every later check."""
+    if any(speedup.high > speedup.low * (1 + NOISY) for speedup in measured.values()):
+        log.info("the timing was noisy: building again")
+        again = measure_again()
+        measured = {
+            k: min(s, again.get(k, s), key=lambda s: s.high / s.low) for k, s in measured.items()
+        }
+    return {key: round(speedup.low, 2) for key, speedup in measured.items()}
+
+
+def latency_differences(
+    old: Baseline,
+    new: Baseline,
+    allowed: float,
+    measured: Speedups,
+    measure_again: Callable[[], Speedups],
+) -> Iterator[Difference]:
+    same_kernels = old.machine.instruction_sets == new.machine.instruction_sets
+    same_cpu = same_kernels and (old.machine.cpu, old.threads) == (new.machine.cpu, new.threads)
+    if measured and not same_cpu:
+        timed = f"the baseline was timed on another CPU or thread count ({old.machine})"
+        yield Difference("latency", f"{timed}, so the plain export is the mark", fails=False)
+    floors = {}
+    for key, metrics in old.candidates.items():
+        if metrics.speedup is None or key not in measured:
+            continue
+        if same_kernels or key.endswith("/fp32"):
+            floors[key] = (metrics.speedup if same_cpu else min(metrics.speedup, 1)) * (1 - allowed)
+        else:
+            text = f"{key} is not gated: its speed depends on instructions that differ here"
+            yield Difference("latency", text, fails=False)
+    lost = {
+        key: measured[key].high for key, floor in floors.items() if measured[key].is_below(floor)
+    }
+    for _ in range(BENCHMARK_RUNS - 1):
+        if not lost:
+            return
+        log.info("%s looks slower: building and timing again", ", ".join(lost))
+        measured = measure_again()
+        confirmed = [key for key in lost if key in measured and measured[key].is_below(floors[key])]
+        lost = {key: max(lost[key], measured[key].high) for key in confirmed}
+    for key, best in lost.items():
+        yield Difference(
+            "latency",
+            f"{key}: {old.candidates[key].speedup:.2f}x -> {best:.2f}x the speed of the plain "
+            f"export, under {floors[key]:.2f}x in each of {BENCHMARK_RUNS} races",
+        )

@@ -1,0 +1,43 @@
+"""The table and the notes that describe a build."""
+
+from pathlib import Path
+
+from hvexport.runtime.bundle.manifest import Manifest
+from hvexport.runtime.table import Row, accuracy_notes, candidate_row, table_of
+from hvexport.runtime.text import Part
+
+
+def bundle_rows(manifest: Manifest, folder: Path | None) -> list[Row]:
+    """The reference, then each candidate. Without `folder`, as after a failed build, no sizes."""
+    reference = manifest.reference
+    rows = [Row(reference.name, "fp32", "reference")]
+    rows[0].show_metrics(reference.metrics)
+    rows[0].size_mb = reference.size_bytes / 1e6 if reference.size_bytes else None
+    rows[0].latency_ms = reference.latency.p50_ms if reference.latency else None
+    for candidate in manifest.candidates:
+        rows.append(candidate_row(candidate, folder))
+        rows[-1].selected = manifest.is_selected(candidate)
+    for row in () if manifest.source.trained else rows:
+        row.show_metrics({})
+    for row in rows if reference.latency and not manifest.busy else ():
+        row.speedup = rows[0].latency_ms and row.latency_ms and rows[0].latency_ms / row.latency_ms
+    return rows
+
+
+def bundle_parts(manifest: Manifest, folder: Path | None) -> list[Part]:
+    rows = bundle_rows(manifest, folder)
+    heading = manifest.title
+    if any(row.latency_ms for row in rows):
+        heading += f" on {manifest.machine}"
+        heading += f", threads: {manifest.threads}" if manifest.threads else ""
+    legend = ["* selected"] if any(row.selected for row in rows) else []
+    return [heading, "", table_of(rows), "", *legend, *bundle_notes(manifest)]
+
+
+def bundle_notes(manifest: Manifest) -> list[str]:
+    noisy = [
+        f"{candidate.key}: timings were too noisy to rank close candidates"
+        for candidate in filter(manifest.is_selected, manifest.kept)
+        if candidate.latency and candidate.latency.noisy and not manifest.busy
+    ]
+    return accuracy_notes(manifest, manifest.kept) + noisy + manifest.notes

@@ -1,0 +1,1 @@
+"""Running a model on each runtime. `registry` lists the back ends."""

@@ -1,0 +1,85 @@
+"""The Backend interface: what a device needs to know about one runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.machine import is_installed
+
+if TYPE_CHECKING:  # `--help` lists the back ends, and must not wait for NumPy
+    from hvexport.runtime.backends.session import Session
+
+MODEL, WEIGHTS, ENGINE = "model", "weights", "engine"
+"""The roles of a candidate's files. A back end may have roles of its own."""
+
+
+class ModelFile(NamedTuple):
+    role: str
+    content: Path | bytes
+
+
+def with_role(files: Sequence[ModelFile], role: str) -> list[Path | bytes]:
+    return [file.content for file in files if file.role == role]
+
+
+@dataclass(frozen=True)
+class SessionOptions:
+    threads: int | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The runtime's own options, as its session class describes them."""
+    device: str | None = None
+    """An OpenVINO device, an ONNX Runtime provider or a CUDA device's number."""
+    profile: bool = False
+    """Allows `Session.profile`, and slows every run."""
+    timed: bool = True
+    """A session that is not timed gives up some latency, so that its threads do not spin."""
+
+
+@dataclass
+class BackendStatus:
+    """One row of `doctor`. `devices` gives the precisions that each device has kernels for."""
+
+    target: str
+    version: str | None = None
+    builds: bool = False
+    devices: dict[str, list[str]] = field(default_factory=dict)
+    advice: list[str] = field(default_factory=list)
+
+
+class Backend(ABC):
+    name: str
+    runs_on_cpu: bool = True
+    """If so, its latency depends on the thread count, and the build machine can always run it."""
+    reads_onnx: bool = True
+    """Whether it can run a bundle's `model.onnx`."""
+    device_option: str | None = None
+    """The option of `bench` and `verify` that names its device."""
+
+    def require(self) -> None:
+        """Raises an `InputError` that says what this machine lacks, if anything."""
+        if not is_installed(self.name):
+            raise InputError(f"{self.name} is not installed: pip install {self.name}")
+        try:
+            import_module(self.name)
+        except ImportError as error:
+            raise InputError(f"{self.name} does not load ({error}): reinstall it") from error
+
+    @abstractmethod
+    def open(self, files: Sequence[ModelFile], options: SessionOptions) -> "Session":
+        """Called after `require`."""
+
+    @abstractmethod
+    def diagnose(self, status: BackendStatus) -> None:
+        """Fills in `status` as far as it can, and raises an `HvexportError` where it must stop."""
+
+    def deployed(self, roles: Sequence[str]) -> list[int]:
+        """The positions of the files that an application ships, given each file's role."""
+        return list(range(len(roles)))
+
+    def progress_without_running(self, roles: Sequence[str]) -> str | None:
+        """How far the build came with a candidate that it could not run."""
+        return None

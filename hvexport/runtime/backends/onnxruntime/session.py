@@ -1,0 +1,136 @@
+"""Running a model on ONNX Runtime."""
+
+import json
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from hvexport.runtime.backends.base import SessionOptions
+from hvexport.runtime.backends.session import Kernel, Session, refusal, refusals
+from hvexport.runtime.errors import InputError
+from hvexport.runtime.machine import usable_cores
+from hvexport.runtime.tensor_spec import Array
+
+VERSION = ort.__version__
+CPU = "CPUExecutionProvider"
+_NO_SPINNING = {"session.intra_op.allow_spinning": "0"}
+_ENUMS = {
+    "graph_optimization_level": ort.GraphOptimizationLevel,
+    "execution_mode": ort.ExecutionMode,
+    "execution_order": ort.ExecutionOrder,
+}
+_PRECISIONS = {"uint8": "int8", "int8": "int8", "float16": "fp16", "bfloat16": "bf16"}
+
+
+def devices() -> list[str]:
+    # The Azure provider calls a remote endpoint; it is no device.
+    return [name for name in ort.get_available_providers() if not name.startswith("Azure")]
+
+
+class OnnxRuntimeSession(Session):
+    """Settings are `SessionOptions` attributes (enumerations by member name), configuration
+    entries (any key with a dot in it) and `disabled_optimizers`, a list of names."""
+
+    def __init__(self, model: Path | bytes, request: SessionOptions) -> None:
+        threads, settings, profile = request.threads, dict(request.settings), request.profile
+        provider = _provider(request.device)
+        self._profiled_model = model if profile else b""
+        disabled = set(settings.pop("disabled_optimizers", ()))
+        options = _options(settings | ({} if request.timed else _NO_SPINNING))
+        # Left to itself it counts the host's cores, whatever a container or affinity allows.
+        options.intra_op_num_threads = threads or usable_cores()
+        if profile:
+            self._scratch = tempfile.TemporaryDirectory(prefix="hvexport-")
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(self._scratch.name, "profile"))
+        with refusals("ONNX Runtime cannot load the model"):
+            self._session = ort.InferenceSession(
+                model, options, [provider], disabled_optimizers=disabled, enable_fallback=False
+            )
+        self._session.disable_fallback()
+        self._session._model_bytes = None  # a second copy of the weights, kept only for a fallback
+        if self._session.get_providers()[0] != provider:
+            raise InputError(f"{provider} did not start: check its driver and libraries")
+        self.input_names = [value.name for value in self._session.get_inputs()]
+        self.output_names = [value.name for value in self._session.get_outputs()]
+        self.facts = {
+            "version": ort.__version__,
+            "device": provider,
+            "threads": options.intra_op_num_threads,
+        }
+
+    def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        feeds = dict(zip(self.input_names, inputs, strict=True))
+        try:
+            outputs: list[Array] = self._session.run(self.output_names, feeds)
+        except Exception as error:
+            raise refusal("ONNX Runtime cannot run the model", error) from error
+        return outputs
+
+    def profile(self, feeds: Mapping[str, Array], runs: int = 10) -> list[Kernel]:
+        for _ in range(runs):
+            self.run(feeds)
+        times: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+        for event in json.loads(Path(self._session.end_profiling()).read_bytes()):
+            if event["name"].endswith("_kernel_time"):
+                name, details = event["name"].removesuffix("_kernel_time"), event["args"]
+                times[name, details["op_name"], _precision(details)].append(event["dur"] / 1e3)
+        self._scratch.cleanup()
+        model = self._profiled_model
+        content = model if isinstance(model, bytes) else Path(model).read_bytes()
+        return [
+            Kernel(_node_name(name, content), op, precision, statistics.median(ms))
+            for (name, op, precision), ms in times.items()
+        ]
+
+
+def _provider(device: str | None) -> str:
+    for name in devices():
+        if (device or CPU).lower() in (name.lower(), name.removesuffix(CPU[3:]).lower()):
+            return name
+    raise InputError(
+        f"ONNX Runtime has no provider {device!r} here, only {', '.join(devices())}: "
+        "choose one of those, or install the build that has it"
+    )
+
+
+def _options(settings: Mapping[str, Any]) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    for key, value in settings.items():
+        if "." in key:
+            options.add_session_config_entry(key, str(value))
+        elif hasattr(options, key):
+            setattr(options, key, getattr(_ENUMS[key], value) if key in _ENUMS else value)
+        else:
+            raise InputError(f"ONNX Runtime {ort.__version__} has no session option {key!r}")
+    return options
+
+
+def _node_name(kernel: str, model: bytes) -> str:
+    """A kernel in the blocked layout is named after its output; this finds that output's node.
+
+    A device has no ONNX parser, but in the file a node's name (tag 0x1a) follows its output (0x12).
+    """
+    tensor, blocked, _ = kernel.partition("_nchwc")
+    output = tensor.encode()
+    if not blocked or len(output) > 127:
+        return kernel
+    marker = b"\x12%c%b\x1a" % (len(output), output)
+    start = model.find(marker) + len(marker)
+    if start < len(marker) or model[start] > 127:
+        return kernel
+    return model[start + 1 : start + 1 + model[start]].decode(errors="replace")
+
+
+def _precision(details: Mapping[str, Any]) -> str:
+    # A packed weight is missing from the inputs, so these show only a float activation.
+    if details["op_name"] in ("DynamicQuantizeMatMul", "QuantizeLinear", "DynamicQuantizeLinear"):
+        return "int8"
+    first = next((dtype for value in details["input_type_shape"] for dtype in value), "")
+    return _PRECISIONS.get(first, "fp32")

@@ -1,0 +1,1 @@
+"""Timing a bundle's candidates on a device."""

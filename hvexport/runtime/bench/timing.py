@@ -1,0 +1,154 @@
+"""Timing several callables against each other on a machine that drifts."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+
+Key = TypeVar("Key")
+
+NOISY = 0.10
+"""A median whose interval reaches further than this share to either side is not to be trusted."""
+
+_SMALLEST_GAIN = 1.015
+_JITTER_MS = 0.01  # what a call's overhead varies by, which is much of a very small model's time
+_MOST_JITTER = 0.25
+
+_WARM_UP_RUNS = 2
+_TURN_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Milliseconds a call. `interval_ms` is a 95% confidence interval for the median."""
+
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    interval_ms: tuple[float, float]
+    runs: int
+    round_ms: list[float] = field(default_factory=list)
+    quantiles_ms: list[float] = field(default_factory=list)
+    """Every fifth percentile, from the fastest run to the slowest."""
+
+    @property
+    def margin(self) -> float:
+        """The interval's longer side, as a share of the median."""
+        low, high = self.interval_ms
+        return max(self.p50_ms - low, high - self.p50_ms) / self.p50_ms
+
+    @property
+    def noisy(self) -> bool:
+        return self.margin > NOISY
+
+    def scaled(self, factor: float) -> "Latency":
+        times = (self.p50_ms, self.p90_ms, self.p99_ms, *self.interval_ms)
+        p50, p90, p99, low, high = (factor * ms for ms in times)
+        rounds, quantiles = (
+            [factor * ms for ms in own] for own in (self.round_ms, self.quantiles_ms)
+        )
+        return Latency(p50, p90, p99, (low, high), self.runs, rounds, quantiles)
+
+
+def time_interleaved(
+    candidates: Mapping[Key, Callable[[], object]],
+    seconds: float = 3.0,
+    *,
+    min_rounds: int = 6,
+    min_runs: int = 3,
+    pause: float = 0.06,
+) -> dict[Key, Latency]:
+    """Time each contender, in interleaved rounds, for about `seconds` in all.
+
+    Each turn starts with a `pause`, in which the previous runtime's threads stop spinning, and
+    with untimed runs that refill the caches. `min_rounds` turns of `min_runs` timed calls each
+    are made however long that takes.
+    """
+    if not candidates:
+        return {}
+    names = list(candidates)
+    turn = min(seconds / (min_rounds * len(names)) - pause, _TURN_SECONDS)
+    rounds: dict[Key, list[list[float]]] = {name: [] for name in names}
+    for run in candidates.values():
+        run()  # the first call allocates and compiles
+    deadline, done = time.perf_counter() + seconds, 0
+    while done < min_rounds or time.perf_counter() < deadline:
+        first = done % len(names)  # nobody always follows the start of a round
+        for name in names[first:] + names[:first]:
+            if len(names) > 1 or not done:
+                time.sleep(pause)
+            rounds[name].append(_take_turn(candidates[name], turn, min_runs))
+        done += 1
+    return {name: summarize(times) for name, times in rounds.items()}
+
+
+def _take_turn(run: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
+    end = time.perf_counter() + seconds
+    for _ in range(_WARM_UP_RUNS):
+        run()
+    times: list[float] = []
+    while len(times) < min_runs or time.perf_counter() < end:
+        start = time.perf_counter()
+        run()
+        times.append(1e3 * (time.perf_counter() - start))
+    return times
+
+
+def summarize(rounds: Sequence[Sequence[float]]) -> Latency:
+    """Calls within a round share the machine's state, so the interval counts rounds alone."""
+    times = np.concatenate(rounds)
+    medians = [float(np.median(times_in_round)) for times_in_round in rounds]
+    p50, p90, p99 = np.percentile(times, [50, 90, 99]).tolist()
+    low, high = median_interval(medians)
+    quantiles = np.percentile(times, range(0, 101, 5)).tolist()
+    return Latency(p50, p90, p99, (min(low, p50), max(high, p50)), len(times), medians, quantiles)
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The sign test's 95% interval, which assumes no distribution. Under six values, the range."""
+    ordered, count = sorted(values), len(values)
+    trimmed, tail = 0, 1
+    while (tail := tail + math.comb(count, trimmed + 1)) * 40 <= 2**count:
+        trimmed += 1
+    return ordered[trimmed], ordered[-1 - trimmed]
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """How much faster one candidate was than another, in one interleaved benchmark.
+
+    There are two estimates. Noise that comes in bursts misleads one, and steady noise the other.
+    """
+
+    by_rounds: float
+    """The median of the rounds' ratios, which the machine's drift leaves alone."""
+    by_fastest: float
+    """The ratio of the fifth percentiles."""
+    in_most_rounds: float
+    """The ratio that four rounds in five reached."""
+    ms: float
+
+    @classmethod
+    def of(cls, own: Latency, other: Latency) -> "Speedup":
+        ratios = np.divide(other.round_ms, own.round_ms)
+        median, lower = np.percentile(ratios, [50, 20]).tolist()
+        return cls(median, other.quantiles_ms[1] / own.quantiles_ms[1], lower, own.p50_ms)
+
+    @property
+    def is_clear(self) -> bool:
+        """The one test of "faster": by a margin that matters, and not by luck."""
+        return self.by_rounds > _SMALLEST_GAIN and self.in_most_rounds > 1
+
+    @property
+    def low(self) -> float:
+        return min(self.by_rounds, self.by_fastest)
+
+    @property
+    def high(self) -> float:
+        return max(self.by_rounds, self.by_fastest)
+
+    def is_below(self, floor: float) -> bool:
+        return self.high < floor * (1 - min(_JITTER_MS / self.ms, _MOST_JITTER))

@@ -1,0 +1,64 @@
+"""Which of a bundle's targets a command runs on this machine."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from hvexport.runtime.backends.base import MODEL
+from hvexport.runtime.backends.registry import BACKENDS, find_backend
+from hvexport.runtime.bundle.folder import PORTABLE, Bundle
+from hvexport.runtime.bundle.manifest import Candidate
+from hvexport.runtime.errors import InputError
+
+
+@dataclass
+class Runnable:
+    """Each target that runs here with its device, and why each other one does not."""
+
+    devices: dict[str, str | None] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def runnable(
+    bundle: Bundle,
+    targets: Sequence[str] = (),
+    device: str | None = None,
+    provider: str | None = None,
+) -> Runnable:
+    """A back end takes `device` or `provider`. Whatever is asked for must be there."""
+    named = {"device": device, "provider": provider}
+    devices = {name: named.get(backend.device_option or "") for name, backend in BACKENDS.items()}
+    asked = [*targets, *(target for target, name in devices.items() if name)]
+    bundle.candidates(asked)
+    found = Runnable()
+    for target in asked if targets else bundle.manifest.targets:
+        try:
+            find_backend(target).require()
+            found.devices[target] = devices.get(target)
+        except InputError as error:
+            if target in asked:
+                raise
+            found.skipped[target] = str(error)
+    if not found.devices:
+        raise _nothing_runs(found.skipped.values())
+    return found
+
+
+def first_runnable(targets: Sequence[str]) -> str:
+    problems = []
+    for target in targets:
+        try:
+            find_backend(target).require()
+        except InputError as error:
+            problems.append(str(error))
+        else:
+            return target
+    raise _nothing_runs(problems)
+
+
+def _nothing_runs(problems: Iterable[str]) -> InputError:
+    return InputError(f"nothing in the bundle runs here: {'; '.join(problems)}")
+
+
+def portable(target: str) -> Candidate:
+    """The bundle's FP32 `model.onnx`, which stands in for PyTorch away from it."""
+    return Candidate(PORTABLE, target, "fp32", [PORTABLE], roles=[MODEL])

@@ -1,0 +1,167 @@
+"""A bundle's selected model as a function."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hvexport.runtime.backends.registry import find_backend
+from hvexport.runtime.backends.session import Session
+from hvexport.runtime.bundle.availability import first_runnable
+from hvexport.runtime.bundle.folder import Bundle
+from hvexport.runtime.bundle.manifest import Candidate, Manifest
+from hvexport.runtime.bundle.stored_parity import stored_parity
+from hvexport.runtime.errors import CheckFailed, InputError
+from hvexport.runtime.machine import this_machine
+from hvexport.runtime.tasks.preprocessing import ImageSource
+from hvexport.runtime.tensor_spec import Array, TensorSpec, converts_exactly
+
+
+class Model:
+    """Call it with preprocessed arrays. Gives an array, or a tuple for several outputs.
+
+    A model of one input and a fixed batch size takes any number of images, a batch at a time.
+    """
+
+    def __init__(self, manifest: Manifest, candidate: Candidate, session: Session) -> None:
+        self.manifest, self.candidate, self.session = manifest, candidate, session
+        self.labels, self.preprocessing = manifest.labels, manifest.preprocessing
+        first = manifest.inputs[0]
+        self._simple = len(manifest.inputs) == len(manifest.outputs) == 1
+        self._dtype = np.dtype(first.dtype)
+        self._known_shape: tuple[int, ...] | None = None
+        batch = first.shape[:1]
+        alone = len(manifest.inputs) == 1 and first.batched
+        splits = alone and all(o.shape[:1] == batch for o in manifest.outputs)
+        self.fixed_batch = batch[0] if splits and batch and isinstance(batch[0], int) else None
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if self._simple and len(inputs) == 1 and not named:
+            x = inputs[0]
+            if type(x) is np.ndarray and x.shape == self._known_shape and x.dtype == self._dtype:
+                return self.session.infer(inputs)[0]
+        names = [spec.name for spec in self.manifest.inputs]
+        if len(inputs) + len(named) != len(names):
+            raise InputError(f"the model takes {len(names)} input(s): {', '.join(names)}")
+        outputs = tuple(self.run(dict(zip(names, inputs, strict=False)) | named).values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """Outputs by name, for inputs by name."""
+        arrays = {spec.name: self._checked(spec, feeds) for spec in self.manifest.inputs}
+        name, first = next(iter(arrays.items()))
+        if self.fixed_batch is None or len(first) == self.fixed_batch:
+            outputs = self.session.run(arrays)
+            self._known_shape = first.shape
+            return {spec.name: outputs[spec.name] for spec in self.manifest.outputs}
+        batches = math.ceil(len(first) / self.fixed_batch)
+        padded = first[np.arange(batches * self.fixed_batch) % len(first)]
+        parts = [self.session.run({name: part}) for part in np.split(padded, batches)]
+        return {
+            spec.name: np.concatenate([part[spec.name] for part in parts])[: len(first)]
+            for spec in self.manifest.outputs
+        }
+
+    def preprocess(self, *images: ImageSource) -> Array:
+        """The model's input for image files or Pillow images. Needs Pillow."""
+        if self.preprocessing is None or len(self.manifest.inputs) > 1:
+            raise InputError("this model's input is not one image: call it with your own arrays")
+        first = self.manifest.inputs[0]
+        if len(images) > 1 and not first.batched:
+            raise InputError("this model's input has no batch axis: give one image at a time")
+        try:
+            return np.concatenate([self.preprocessing.sample(image, first) for image in images])
+        except ImportError as error:
+            raise InputError("reading images needs Pillow: pip install pillow") from error
+
+    def _checked(self, spec: TensorSpec[int | str], feeds: Mapping[str, Any]) -> Array:
+        if spec.name not in feeds:
+            raise InputError(f"input {spec.name} is missing; got {', '.join(feeds)}")
+        array, dtype = np.asarray(feeds[spec.name]), np.dtype(spec.dtype)
+        free = 0 if self.fixed_batch is None else 1
+        fits = array.ndim == len(spec.shape) and all(
+            isinstance(wanted, str) or wanted == size
+            for wanted, size in zip(spec.shape[free:], array.shape[free:], strict=True)
+        )
+        # Pixels cast to float, or floats to pixels, would run and give nonsense.
+        empty = spec.batched and not array.size
+        if not fits or empty or not converts_exactly(array, dtype):
+            raise InputError(
+                f"input {spec.name} must be {spec.dtype} {list(spec.shape)}, not {array.dtype} "
+                f"{list(array.shape)}; `preprocess(image)` makes one from an image"
+            )
+        return array.astype(dtype, copy=False)
+
+
+def load(
+    bundle: str | os.PathLike[str] | Bundle,
+    target: str | None = None,
+    threads: int | None = None,
+    *,
+    device: str | None = None,
+    candidate: str | None = None,
+) -> Model:
+    """The bundle's selected model for `target`, or for the fastest target that runs here.
+
+    `device` is an OpenVINO device, an ONNX Runtime provider or a CUDA device's number.
+    `candidate` names another candidate, or a precision. Anywhere but on the machine that
+    selected it, the model is first checked against the bundle's stored outputs.
+    """
+    opened = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
+    manifest = opened.manifest
+    if device and not target and len(manifest.targets) > 1:
+        raise InputError(f"device {device!r} belongs to one runtime: name the target as well")
+    target = target or _fastest_target(manifest)
+    chosen = _choose(opened.candidates([target]), manifest, candidate)
+    selection = manifest.selected.get(target)
+    proven = False
+    if selection and manifest.is_selected(chosen) and selection.machine.same_as(this_machine()):
+        ran = chosen.checked == "run" or selection.by == "bench"
+        proven = ran and device in (None, selection.device) and find_backend(target).runs_on_cpu
+        if selection.by == "bench":
+            threads = selection.threads if threads is None else threads
+            device = device or selection.device
+    session = opened.open(chosen, threads, device)
+    if not proven:
+        parity = stored_parity(
+            session, chosen, opened.samples(), manifest.budget, manifest.stored_task
+        )
+        if not parity.passed:
+            raise CheckFailed(
+                f"{chosen.key} gives wrong outputs on this machine ({'; '.join(parity.failures)})"
+                ": run `bench --select` here to choose a candidate that passes"
+            )
+    return Model(manifest, chosen, session)
+
+
+def _choose(candidates: Sequence[Candidate], manifest: Manifest, name: str | None) -> Candidate:
+    if name is not None:
+        matching = [item for item in candidates if item.name == name] or [
+            item for item in candidates if name in (item.precision, item.shown_precision)
+        ]
+        if not matching:
+            names = ", ".join(item.name for item in candidates)
+            raise InputError(f"the bundle has no candidate {name!r} there, only {names}")
+        candidates = matching
+    # With no selection, as for TensorRT before a device has chosen, the most exact one.
+    return min(
+        candidates,
+        key=lambda item: (
+            not manifest.is_selected(item),
+            item.accuracy.error if item.accuracy else math.inf,
+        ),
+    )
+
+
+def _fastest_target(manifest: Manifest) -> str:
+    def rank(target: str) -> tuple[bool, float]:
+        """A device's own timings come before the build machine's."""
+        selection = manifest.selected.get(target)
+        if selection and selection.latency_ms is not None:
+            return False, selection.latency_ms
+        timed = [] if manifest.busy else [item for item in manifest.kept if item.target == target]
+        return True, min((item.latency.p50_ms for item in timed if item.latency), default=math.inf)
+
+    return first_runnable(sorted(manifest.targets, key=rank))

@@ -1,0 +1,1 @@
+"""What a model's inputs and outputs mean, and how its accuracy is measured."""

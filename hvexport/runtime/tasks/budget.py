@@ -1,0 +1,36 @@
+"""The accuracy budget: how far a candidate may be from its reference."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from hvexport.runtime.errors import InputError
+
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+
+
+def _limit(default: float, metavar: str, text: str) -> Any:
+    return field(default=default, metadata={"metavar": metavar, "help": text})
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Every limit is a fraction, and holds on the validation set. Its metadata makes its flag."""
+
+    fp32_error: float = _limit(1e-4, "E", "The error allowed in FP32")
+    half_error: float = _limit(0.05, "E", "The error allowed in FP16 and bf16")
+    int8_error: float = _limit(0.2, "E", "The error allowed in INT8")
+    min_agreement: float = _limit(
+        0.97, "SHARE", "The agreement with PyTorch's answers that is needed"
+    )
+    max_top1_loss: float = _limit(0.01, "SHARE", "The loss of top-1 accuracy that is allowed")
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value = getattr(self, item.name)
+            if not 0 <= value <= 1:
+                raise InputError(f"{item.name} is a fraction from 0 to 1, not {value}")
+
+    def max_error(self, precision: str) -> float:
+        half = self.half_error
+        limits = {"fp32": self.fp32_error, "fp16": half, "bf16": half, "int8": self.int8_error}
+        return limits[precision]

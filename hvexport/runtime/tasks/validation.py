@@ -1,0 +1,60 @@
+"""Running several models against one reference over a set of samples."""
+
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+from hvexport.runtime.progress import track
+from hvexport.runtime.tasks.base import LabelledSamples, Task
+from hvexport.runtime.tasks.comparison import Comparison
+from hvexport.runtime.tasks.ties import settle_ties
+from hvexport.runtime.tensor_spec import Array, Feeds, Run
+
+# Each runtime takes this many samples in a row: a switch costs time while threads wind down.
+_CHUNK = 32
+_CHUNK_BYTES = 1 << 28
+
+
+class ValidationSet(LabelledSamples, Protocol):
+    def __len__(self) -> int: ...
+
+    def batches(self, size: int) -> Iterator[tuple[Feeds, int]]:
+        """Inputs of exactly `size` samples, and how many of them are real."""
+
+
+def compare(
+    reference: Run,
+    runs: Mapping[str, Run],
+    samples: ValidationSet,
+    batch: int,
+    task: Task,
+    *,
+    exact: Mapping[str, float],
+    with_metrics: bool,
+    labels: Array | None = None,
+) -> dict[str, Comparison]:
+    """`exact` gives the tolerance of each run in FP32, whose near ties do not count as errors."""
+    comparisons = {key: Comparison(task, with_metrics) for key in runs}
+    chunk: list[tuple[Feeds, Feeds, int, Array | None]] = []
+    done, size = 0, 0
+    for feeds, real in track(samples.batches(batch), "validating", -(-len(samples) // batch)):
+        truth = None if labels is None else labels[done : done + real]
+        chunk.append((feeds, reference(feeds), real, truth))
+        done, size = done + real, size + sum(array.nbytes for array in chunk[-1][1].values())
+        if len(chunk) * batch < _CHUNK and size < _CHUNK_BYTES and done < len(samples):
+            continue
+        for key, run in runs.items():
+            for inputs, expected, count, truth in chunk:
+                got = run(inputs)
+                if key in exact:
+                    got = settle_ties(got, expected, inputs, reference, exact[key]).outputs
+                pair = (_real_rows(outputs, count, batch) for outputs in (got, expected))
+                comparisons[key].add(next(pair), next(pair), truth, count)
+        chunk, size = [], 0
+    return comparisons
+
+
+def _real_rows(outputs: Feeds, real: int, batch: int) -> Feeds:
+    """Without the rows that only filled up the last batch."""
+    if real == batch:
+        return outputs
+    return {name: x[:real] if x.shape[:1] == (batch,) else x for name, x in outputs.items()}

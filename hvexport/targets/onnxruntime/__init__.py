@@ -1,0 +1,1 @@
+"""The ONNX Runtime target and its own lowering passes."""

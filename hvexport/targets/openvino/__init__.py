@@ -1,0 +1,1 @@
+"""The OpenVINO target and its own lowering passes."""

@@ -1,0 +1,123 @@
+"""OpenVINO, tuned on its CPU plug-in."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import onnx_ir as ir
+import openvino as ov
+from openvino._offline_transformations import apply_moc_transformations
+
+from hvexport.graph.statistics import GraphStatistics
+from hvexport.graph.temporary_model import TemporaryModel
+from hvexport.options.build import BuildOptions
+from hvexport.quantize.assignment import CostModel
+from hvexport.quantize.encodings import Encoding
+from hvexport.quantize.plan import Integers
+from hvexport.quantize.points import QuantizationPoint
+from hvexport.rewrites.layout import LayoutStyle
+from hvexport.rewrites.simplify import tidy
+from hvexport.runtime.backends.base import MODEL, WEIGHTS, ModelFile, with_role
+from hvexport.runtime.backends.openvino import session
+from hvexport.runtime.backends.openvino.session import HINT, core
+from hvexport.runtime.backends.session import refusals
+from hvexport.targets.base import Compiled, Target, TuningConfig
+from hvexport.targets.openvino.epilogues import finish_before_transposing, separate_transposes
+from hvexport.targets.openvino.quantizers import (
+    gather_bytes,
+    part_from_float_layers,
+    quantize_early,
+)
+from hvexport.targets.openvino.views import chain_reshapes, overwrite_private_operands
+from hvexport.targets.passes.averages import (
+    mean_by_matrix,
+    pool_by_convolution,
+    resample_by_matrices,
+)
+from hvexport.targets.passes.maxima import max_pool_by_reduction
+from hvexport.targets.passes.packing import pack_dot_products
+from hvexport.targets.passes.qdq import insert_qdq
+from hvexport.targets.passes.restructure import restructure
+
+_NOT_OPERATORS = ("Const", "Parameter", "Result")
+_HINTS = {"fp16": "f16", "bf16": "bf16"}
+
+
+def _saving(point: QuantizationPoint, encoding: Encoding) -> float:
+    # A scale or shift joins the kernel before it, unless that is a norm.
+    equalizing = (0.1 if point.reads_norm else 0.02) * (encoding.alpha > 0 or encoding.shifted)
+    arithmetic = (0.008 if point.is_depthwise else 0.0026) * point.macs
+    quantizing = 1000 + (0.02 + equalizing) * point.input_size
+    return arithmetic + 0.03 * point.weights - quantizing
+
+
+class OpenVino(Target):
+    name = "openvino"
+    cost_model = CostModel(_saving, {"SiLU": 0.12, "Gelu": 0.087, "hinge": 0.033, "hinges": 0.055})
+    precisions = ("fp32", "fp16", "bf16", "int8")
+    cpu_dependent = tuple(_HINTS)
+    verified_on = (name,)
+    times_unoptimized = True
+
+    def auto_precisions(self) -> tuple[str, ...]:
+        return tuple(session.precisions())
+
+    def tuning_parameters(self, precision: str) -> dict[str, tuple[Any, ...]]:
+        parameters: dict[str, tuple[Any, ...]] = {
+            "pointwise": ("matmul", "attention", "conv"),
+            "averages": ("matrix", "native"),
+        }
+        if precision == "int8":
+            halves = [name for name in _HINTS if name in self.auto_precisions()]
+            parameters |= {"depthwise": (True, False), "floats": ("fp32", *halves)}
+        return parameters
+
+    def lower(
+        self, model: ir.Model, config: TuningConfig, integers: Mapping[str, Integers]
+    ) -> None:
+        if config["averages"] == "matrix":
+            pool_by_convolution(model)
+            resample_by_matrices(model)
+            max_pool_by_reduction(model)
+        restructure(model, LayoutStyle(config["pointwise"]))
+        mean_by_matrix(model)
+        finish_before_transposing(model)
+        pack_dot_products(model, integers)
+        insert_qdq(model, integers, signed=False)
+        tidy(model)
+        separate_transposes(model)
+        for place_quantizers in (quantize_early, gather_bytes, part_from_float_layers):
+            place_quantizers(model)
+        chain_reshapes(model)
+        overwrite_private_operands(model)
+
+    def settings(self, precision: str, config: TuningConfig) -> dict[str, Any]:
+        return {HINT: _HINTS.get(config.get("floats", precision), "f32")}
+
+    def compile(
+        self, model: TemporaryModel, precision: str, stem: Path, options: BuildOptions
+    ) -> Compiled:
+        file = stem.with_suffix(".xml")
+        with refusals("OpenVINO cannot read the model"):
+            converted = core().read_model(model.path)
+            if precision == "int8":
+                # As `convert_model` does. With Q/DQ left as read, an application's
+                # PrePostProcessor folds it apart, and every layer then runs in float.
+                apply_moc_transformations(converted, cf=False)
+        try:
+            ov.save_model(converted, file, compress_to_fp16=precision == "fp16")
+        except RuntimeError as error:  # how it reports a full disk
+            raise OSError(
+                0, "OpenVINO cannot write the file; is the disk full?", str(file)
+            ) from error
+        return Compiled({file: MODEL, stem.with_suffix(".bin"): WEIGHTS})
+
+    def statistics(self, files: Sequence[ModelFile]) -> GraphStatistics:
+        layers = ElementTree.parse(str(with_role(files, MODEL)[0])).iterfind("layers/layer")
+        operators = [layer for layer in layers if layer.get("type") not in _NOT_OPERATORS]
+        ranks = [
+            len(port.findall("dim")) for op in operators for port in op.iterfind("output/port")
+        ]
+        transposes = sum(operator.get("type") == "Transpose" for operator in operators)
+        return GraphStatistics(len(operators), transposes, max(ranks, default=0))

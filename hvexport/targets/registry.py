@@ -1,0 +1,20 @@
+"""The targets, by name."""
+
+from collections.abc import Iterable
+
+from hvexport.runtime.backends.registry import REFERENCE_RUNTIME
+from hvexport.targets.base import Target
+from hvexport.targets.onnxruntime.target import OnnxRuntime
+from hvexport.targets.openvino.target import OpenVino
+from hvexport.targets.tensorrt.target import TensorRt
+
+TARGETS: dict[str, Target] = {t.name: t for t in (OnnxRuntime(), OpenVino(), TensorRt())}
+
+PORTABLE_RUNTIMES = (OnnxRuntime.name, OpenVino.name)
+"""The runtimes on which a graph that is meant for every target is verified."""
+
+
+def verifying_runtimes(targets: Iterable[Target]) -> tuple[str, ...]:
+    """The reference runtime always comes first, so that a fault elsewhere can be told from ours."""
+    needed = (runtime for target in targets for runtime in target.verified_on)
+    return tuple(dict.fromkeys([REFERENCE_RUNTIME, *needed]))

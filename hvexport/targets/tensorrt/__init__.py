@@ -1,0 +1,1 @@
+"""The TensorRT target, and its simulation on a CPU."""
