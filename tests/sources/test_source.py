@@ -58,7 +58,7 @@ def project(folder, width=4, imports="from parts import WIDTH"):
 def test_factories_import_their_own_siblings_and_leave_no_trace(tmp_path, capsys):
     path = list(sys.path)
     first, second = (opened(f"{project(tmp_path / str(n), n)}:make") for n in (4, 5))
-    assert (first.classes, second.classes, first.trained) == (4, 5, True)
+    assert (first.task.label_count, second.task.label_count, first.trained) == (4, 5, True)
     assert sys.path == path
     assert not {"parts", "net"} & set(sys.modules)
     assert capsys.readouterr().out == ""
@@ -69,9 +69,9 @@ def test_factories_import_their_own_siblings_and_leave_no_trace(tmp_path, capsys
 def test_factories_in_a_package(imports, tmp_path, monkeypatch):
     file = project(tmp_path / "models", imports=imports)
     (tmp_path / "models/__init__.py").touch()
-    assert opened(f"{file}:make", args=["classes=7"]).classes == 7
+    assert opened(f"{file}:make", args=["classes=7"]).task.label_count == 7
     monkeypatch.chdir(tmp_path)
-    assert opened("models.net:make").classes == 4
+    assert opened("models.net:make").task.label_count == 4
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_timm_with_own_weights_as_classifier_and_backbone(tmp_path):
     model = timm.create_model(name, num_classes=3, **args).eval()
     torch.save({"state_dict": model.state_dict()}, tmp_path / "w.pth")
     classifier = opened(f"timm:{name}", weights=tmp_path / "w.pth", args=args)
-    assert (classifier.classes, classifier.trained, classifier.preprocessing.crop) == (3, True, 0.9)
+    assert (classifier.task.label_count, classifier.trained, classifier.preprocessing.crop) == (3, True, 0.9)
     backbone = opened(f"timm:{name}", weights=tmp_path / "w.pth", args=args, features=True)
     feeds = backbone.sample(0)
     with torch.no_grad():
