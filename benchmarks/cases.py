@@ -1,8 +1,8 @@
-"""The models that the benchmarks use, and where their weights and photos lie in a data folder.
+"""The models that the benchmarks use, and where their weights and images lie in a data folder.
 
 DATA/weights/NAME-flowers.safetensors      reference models trained on five kinds of flower
-DATA/data/flowers/{calibration,val}        photos for those
-DATA/data/imagenet/{calibration,val}       photos for pretrained models
+DATA/data/flowers/{calibration,val}        images for those
+DATA/data/imagenet/{calibration,val}       images for pretrained models
 """
 
 from dataclasses import dataclass, field

@@ -29,7 +29,7 @@ def python(code, *arguments):
 
 
 def both(command, *arguments, function=None, **keywords):
-    """One call through the CLI and the API. Each keyword is a flag too."""
+    """The same call as a CLI command and as API code. Each keyword becomes a flag."""
     flags = [word for name, value in keywords.items() for word in (f"--{name}", value)]
     call = f"import hvexport; hvexport.{function or command}(*{arguments!r}, **{keywords!r})"
     return {"CLI": [*CLI, command, *arguments, *flags], "API": python(call)}
@@ -81,11 +81,11 @@ def images(data, work):
         ("openvino", "1,000", "API"),
     ):
         ways = both("build", case.model, target=target, calibration=folders[count], **given)
-        label = f"`build mixformer-b1 --target {target}`, {count} photos"
+        label = f"`build mixformer-b1 --target {target}`, {count} images"
         yield timed(label, {way: ways[way]}, work)
     for count, folder in folders.items():
-        yield timed(f"`verify`, {count} photos", both("verify", "b1", val=folder), work)
-        yield timed(f"`predict`, {count} photos", both("predict", "b1", folder), work)
+        yield timed(f"`verify`, {count} images", both("verify", "b1", val=folder), work)
+        yield timed(f"`predict`, {count} images", both("predict", "b1", folder), work)
 
 
 def bundles(data, work):

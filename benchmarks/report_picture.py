@@ -15,7 +15,7 @@ from PIL import Image
 import hvexport
 
 _WIDTH = 1240
-_TOOLBAR = 200  # a headless window keeps room for one, and leaves it blank at the foot
+_TOOLBAR = 200  # pixels that a headless window reserves and leaves blank at the bottom
 _FLAGS = (
     "--headless --hide-scrollbars --disable-gpu --disable-quic --no-first-run --disable-sync "
     "--disable-background-networking --disable-component-update"

@@ -1,8 +1,8 @@
-"""Races what `hvexport build` picks against every stock recipe, in one process a model.
+"""Benchmarks what `hvexport build` selects against the stock tools, in one process per model.
 
     python benchmarks/speed.py DATA [CASE...]
 
-The figure to beat is the fastest stock file on the same runtime that is within the budget.
+The comparison is with the fastest stock file on the same runtime that is within the budget.
 """
 
 import argparse
@@ -18,12 +18,12 @@ import numpy as np
 from cases import CASES, HEADLINE, WIDER, markdown
 
 TARGETS = ("onnxruntime", "openvino")
-FINALISTS = 3
+SHORTLISTED = 3
 SIDE = 1024
 
 
 def peak_rate(threads):
-    """Multiply-adds a millisecond in one large INT8 product: the arithmetic floor."""
+    """MACs per millisecond in one large INT8 MatMul, which gives a lower bound on latency."""
     from onnx import numpy_helper, parser
 
     from hvexport.runtime.backends.registry import open_session
@@ -40,7 +40,7 @@ def peak_rate(threads):
 
 
 def closest(times, ours, peers):
-    """The fastest peer and our speed-up on it, round for round, since the machine drifts."""
+    """The fastest stock file and our speed-up over it, paired by round to cancel machine drift."""
     ratios = {key: np.median(np.divide(times[key].round_ms, times[ours].round_ms)) for key in peers}
     return min(ratios.items(), key=lambda item: item[1])
 
@@ -75,7 +75,7 @@ def measure(name, data, work, seconds):
         stock = {(t, label): (exact, s) for t, label, exact, s in tools.sessions(case.threads)}
         inputs = list(batches[0].values())
         calls = {key: partial(session.infer, inputs) for key, (_, session) in stock.items()}
-        heats = time_interleaved(calls, 0, min_rounds=2)
+        screening = time_interleaved(calls, 0, min_rounds=2)
 
         def within_budget(key):
             def run(feeds):
@@ -105,10 +105,10 @@ def measure(name, data, work, seconds):
         candidates = {}
         for target in TARGETS:
             ranked = sorted(
-                (k for k in stock if k[0] == target), key=lambda k: min(heats[k].round_ms)
+                (k for k in stock if k[0] == target), key=lambda k: min(screening[k].round_ms)
             )
             passing = filter(within_budget, ranked)
-            keys = [key for key, _ in zip(passing, range(FINALISTS), strict=False)]
+            keys = [key for key, _ in zip(passing, range(SHORTLISTED), strict=False)]
             keys += [key for key in ranked if stock[key][0]][:2]
             candidates |= {key: calls[key] for key in keys}
             ours = hvexport.load(bundle.folder, target=target, threads=case.threads)
@@ -170,7 +170,7 @@ def main():
         "cases", nargs="*", default=list(HEADLINE), help=f"or any of {', '.join(WIDER)}"
     )
     parser.add_argument("--work", type=Path, default=Path("out/speed"))
-    parser.add_argument("--seconds", type=float, default=30, help="of the final race")
+    parser.add_argument("--seconds", type=float, default=30, help="of the final benchmark")
     parser.add_argument("--alone", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     names = list(WIDER) if args.cases == ["wider"] else args.cases

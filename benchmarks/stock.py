@@ -51,7 +51,7 @@ class StockTools:
                 if not file.exists():
                     with contextlib.redirect_stdout(io.StringIO()):
                         write(str(file))
-            except Exception as error:  # a tool that cannot take a model just loses the race
+            except Exception as error:  # a tool that cannot convert the model is left out
                 print(f"{name} failed: {str(error)[:100]!r}")
                 continue
             ways = [("onnxruntime", "", None), ("onnxruntime", " without reuse", NO_REUSE)]

@@ -61,9 +61,9 @@ def measure(name: str, batch: str, tensorrt: bool) -> dict[str, Any]:
             expected = source.run(feeds)
         for target, column in (("onnxruntime", "ONNX Runtime"), ("openvino", "OpenVINO")):
             got = open_session(target, result.path).run(feeds)
-            verdict = compare_outputs(got, expected, "fp32", Budget(), source.task)
-            row[column] = f"{verdict.error:.1e}"
-            if not verdict.passed:
+            accuracy = compare_outputs(got, expected, "fp32", Budget(), source.task)
+            row[column] = f"{accuracy.error:.1e}"
+            if not accuracy.passed:
                 row["result"] = SILENT
         try:
             row["TensorRT"] = "built" if tensorrt and build_engine(result.path) else "not tried"

@@ -28,11 +28,11 @@ NOTHING = Techniques(
 STEPS = {
     "min-max ranges, nearest rounding": {},
     "+ range search": {"ranges": "error"},
-    "+ per-channel shift and scale": {"equalise": True},
+    "+ activation equalization": {"equalize": True},
     "+ bias correction": {"correct_bias": True},
     "+ error-compensating rounding": {"compensate": True},
 }
-MIXED = "+ placement by error against time"
+MIXED = "+ precision assignment"
 
 
 def session(calibration, encodings):
@@ -51,7 +51,7 @@ def errors(case, data):
         runs, techniques, calibration = {}, NOTHING, None
         for label, change in STEPS.items():
             techniques = replace(techniques, **change)
-            if calibration is None or change.keys() & {"ranges", "equalise"}:
+            if calibration is None or change.keys() & {"ranges", "equalize"}:
                 calibration = calibrate(
                     model,
                     batches,
@@ -64,7 +64,7 @@ def errors(case, data):
                 k: min(s.unsigned, key=lambda e: e.noise) for k, s in calibration.summaries.items()
             }
             runs[label] = session(calibration, best)
-        # Layers are ranked as they are rounded, so placement needs a calibration of its own.
+        # Sensitivities depend on the rounding, so precision assignment needs a new calibration.
         calibration = calibrate(model, batches, batches[:16], techniques, source.task.scores)
         assignment = next(
             precision_assignments(calibration, TARGET.cost_model, Budget().int8_error)

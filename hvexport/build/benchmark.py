@@ -19,7 +19,8 @@ from hvexport.sources.threads import torch_threads
 
 _SECONDS_EACH = {"normal": 1.3, "high": 4.0}
 _SOURCE = "source"
-# An open float model takes up to twice its file, and a default build times five.
+# The size of model.onnx, in bytes, above which the unoptimized exports are timed separately.
+# A loaded float model takes up to twice its file size, and a default build loads five of them.
 _LARGEST_FOR_ONE_RUN = 300e6
 
 
@@ -28,14 +29,14 @@ class Timings:
     candidates: dict[str, Latency] = field(default_factory=dict)
     source: Latency | None = None
     busy: bool = False
-    """Whether other work disturbed them."""
+    """Whether other processes were using the CPU during the benchmark."""
     notes: list[str] = field(default_factory=list)
 
 
 def benchmark(
     candidates: Sequence[Candidate], lowering: Lowering, input_format: InputFormat, staging: Staging
 ) -> Timings:
-    """Gives a latency to each candidate that really ran."""
+    """Measures the latency of each candidate that ran on its own target during validation."""
     portable, threads, notes = lowering.portable, lowering.options.threads, []
     floats = next(lowering.datasets.batches(1))
     feeds = input_format.feeds(floats)
@@ -51,8 +52,8 @@ def benchmark(
 
     unoptimized = [item for item in candidates if item.is_unoptimized]
     ran = [item for item in candidates if item.facts]
-    apart = bool(unoptimized) and staging.path(PORTABLE).stat().st_size > _LARGEST_FOR_ONE_RUN
-    if not (calls := calls_of(ran if apart else unoptimized + ran)):
+    separately = bool(unoptimized) and staging.path(PORTABLE).stat().st_size > _LARGEST_FOR_ONE_RUN
+    if not (calls := calls_of(ran if separately else unoptimized + ran)):
         return Timings()
     if portable.source.module is not None and not portable.captured.keeps_batch:
         calls[_SOURCE] = partial(portable.source.run, floats)
@@ -61,11 +62,12 @@ def benchmark(
     with torch_threads(threads):
         seconds = 0 if busy else _SECONDS_EACH[lowering.options.effort] * len(calls)
         latencies = time_interleaved(calls, seconds)
-    if apart:
-        # The machine drifts between runs, so each target's FP32 is in both, as the reference.
+    if separately:
+        # The machine's speed drifts between runs. Each target's FP32 candidate is timed in both,
+        # and the ratio of its two latencies corrects for that.
         references = {item.key: f"{item.target}/fp32" for item in unoptimized}
         calls = {key: call for key, call in calls.items() if key in references.values()}
-        rounds = len(next(iter(latencies.values())).round_ms)  # they are compared one by one
+        rounds = len(next(iter(latencies.values())).round_ms)  # speed-ups pair up the rounds
         second = time_interleaved(calls_of(unoptimized) | calls, 0, min_rounds=rounds)
         for key, reference in references.items():
             if key in second and reference in second:
@@ -78,7 +80,7 @@ def benchmark(
     calls.clear()
     if busy := busy or is_busy(threads):
         notes.append(
-            f"{BUSY}, so these latencies mean little, and the default candidates are selected: "
+            f"{BUSY}, so these latencies are unreliable and the default candidates were selected: "
             "run `hvexport bench --select` on a quiet machine"
         )
     return Timings(latencies, latencies.pop(_SOURCE, None), busy, notes)

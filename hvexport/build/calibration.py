@@ -1,4 +1,4 @@
-"""The calibration stage: from images or from a table, and back into a table."""
+"""Calibrates on images or restores a calibration table, and saves the table in the bundle."""
 
 import shutil
 from collections.abc import Sequence
@@ -18,7 +18,9 @@ from hvexport.runtime.progress import log, track
 from hvexport.sources.source import Source
 
 _PROBES = {"normal": 4, "high": 16}
-_PROBE_MACS = 2e12  # ranking runs the model once a site and probe, so large ones get fewer
+# Sensitivity ranking runs the model once per quantization point and probe input, so large models
+# get fewer probes.
+_PROBE_MACS = 2e12
 
 
 def calibrate_model(
@@ -54,8 +56,8 @@ def _from_table(
     notes = ["built from a table: weights are rounded to the nearest, without error compensation"]
     if unknown:
         notes.append(
-            f"{len(unknown)} layers, such as {unknown[0]}, are not in the table as they "
-            "are now, and stay in float: calibrate again on images"
+            f"{len(unknown)} layers, such as {unknown[0]}, are missing from the table or have "
+            "changed, and stay in float: calibrate again on images"
         )
     return calibration, notes
 
@@ -68,7 +70,7 @@ def save_table(
     options: BuildOptions,
     staging: Staging,
 ) -> None:
-    """A bundle holds the table that it was built from, or one made from real images."""
+    """Writes a new table if real images were calibrated on, or else copies the one given."""
     levels = {c.target: c.tuning[FALLBACK_LEVEL] for c in candidates if c.precision == "int8"}
     if calibration and levels and source.trained and datasets.calibration_is_real:
         calibration.fallback_levels = levels

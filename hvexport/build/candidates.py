@@ -31,7 +31,7 @@ class Made:
 def make_unoptimized(
     lowering: Lowering, plan: Plan, input_format: InputFormat, staging: Staging
 ) -> Made:
-    """The export with no speed rewrite, on each target that can time it for comparison."""
+    """Compiles the unoptimized export for each target that times it for comparison."""
     candidates = []
     for target in (target for target in plan.precisions if target.times_unoptimized):
         if (variant := lowering.variant(target, "fp32", {GRAPH: UNOPTIMIZED})) is None:
@@ -63,7 +63,7 @@ def make_candidates(
 def _compile(
     name: str, variant: Variant, options: BuildOptions, input_format: InputFormat, staging: Staging
 ) -> Made:
-    """A refusal by the runtime is a result: the candidate is then rejected."""
+    """If the runtime cannot compile the model, the candidate is rejected and nothing is raised."""
     model, notes = variant.model, []
     if input_format.frames:
         model = TemporaryModel(input_format.model(model.load()), staging.scratch)

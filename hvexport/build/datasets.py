@@ -1,4 +1,4 @@
-"""Which inputs a build learns from, and which it is judged on. No input does both."""
+"""A build's calibration set and validation set, which never share an input."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from hvexport.runtime.tensor_spec import Array, Feeds
 from hvexport.sources.source import Source
 
 _FEWEST_TO_CALIBRATE = 8
-_MOST_HELD_BACK = 500
+_MAX_HELD_OUT = 500
 _SYNTHETIC = 16
 _SYNTHETIC_SEED, _PROBE_SEED = 1000, 3000
 
@@ -22,9 +22,9 @@ _SYNTHETIC_SEED, _PROBE_SEED = 1000, 3000
 class Datasets:
     batch: int
     calibration: Samples
-    """For ranges, rankings and searches. Synthetic unless `photos_to_learn`."""
+    """For ranges, sensitivity ranking and tuning. Synthetic unless `calibration_is_real`."""
     validation: Samples
-    """For the verdict alone. Synthetic unless `photos_to_judge`."""
+    """For the final accuracy check only. Synthetic unless `validation_is_real`."""
     calibration_is_real: bool
     validation_is_real: bool
     labels: Array | None = None
@@ -32,7 +32,7 @@ class Datasets:
     notes: list[str] = field(default_factory=list)
 
     def class_names(self, classes: int) -> list[str] | None:
-        """The labels' own names, if every class has one."""
+        """The class names found in the validation set's labels, if every class has one."""
         indices = [] if self.labels is None else self.labels.tolist()
         names = dict(
             zip(indices, (item.label or "" for item in self.validation.items), strict=False)
@@ -40,7 +40,7 @@ class Datasets:
         return [names[index] for index in range(classes)] if 0 < len(names) == classes else None
 
     def batches(self, most: int | None = None) -> Iterator[Feeds]:
-        """Of the learning set, or of its first `most` samples."""
+        """Batches of the calibration set, or of its first `most` samples."""
         return (feeds for feeds, _ in self.calibration[:most].batches(self.batch))
 
 
@@ -68,22 +68,22 @@ def open_datasets(source: Source, options: BuildOptions) -> Datasets:
         total, calibration = len(calibration), calibration.without(validation).shuffled()
         if len(calibration) < total:
             notes.append(
-                f"{total - len(calibration)} calibration photos are in --val too: left out"
+                f"{total - len(calibration)} calibration images are in --val too: left out"
             )
         if len(calibration) < min(total, _FEWEST_TO_CALIBRATE):
             raise InputError(
-                "the calibration photos are in --val too, and a verdict needs others: give "
-                "separate folders, or leave out --val to have some held back"
+                "the calibration images are in --val too, and validation needs different ones: "
+                "give separate folders, or leave out --val to have some held out"
             )
     elif calibration is not None:
         if len(calibration) < needed + _FEWEST_TO_CALIBRATE:
             raise InputError(
-                f"{len(calibration)} photos are too few: give at least "
-                f"{needed + _FEWEST_TO_CALIBRATE}, of which {needed} are held back to judge on, "
+                f"{len(calibration)} images are too few: give at least "
+                f"{needed + _FEWEST_TO_CALIBRATE}, of which {needed} are held out for validation, "
                 "or give --val"
             )
         labels = _labels(source, calibration.shuffled())
-        held = max(needed, min(len(calibration) // 2, _MOST_HELD_BACK))
+        held = max(needed, min(len(calibration) // 2, _MAX_HELD_OUT))
         held = min(held, len(calibration) - _FEWEST_TO_CALIBRATE)
         validation, labels = (
             calibration.shuffled()[:held],
@@ -91,10 +91,12 @@ def open_datasets(source: Source, options: BuildOptions) -> Datasets:
         )
         calibration = calibration.shuffled()[held:].without(validation)
         if not calibration:
-            raise InputError("the calibration photos are copies of one another: give more")
-        notes.append(f"calibrated on {len(calibration)} photos, and judged on {held} held back")
+            raise InputError("the calibration images are copies of one another: give more")
+        notes.append(f"calibrated on {len(calibration)} images, and validated on {held} held out")
     if validation is not None and len(validation) < needed:
-        raise InputError(f"{len(validation)} photos are too few to judge agreement: give {needed}")
+        raise InputError(
+            f"{len(validation)} images are too few to measure agreement: give {needed}"
+        )
     return Datasets(
         source.batch,
         calibration or _synthetic(source, _SYNTHETIC_SEED),
@@ -128,5 +130,5 @@ def _synthetic(source: Source, seed: int) -> Samples:
 
 
 def probe_input(source: Source) -> Feeds:
-    """The input on which a table records the activations. It is one image at any batch size."""
+    """The input whose activations a table records: one image, repeated to fill the batch."""
     return next(_synthetic(source, _PROBE_SEED)[:1].batches(source.batch))[0]

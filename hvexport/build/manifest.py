@@ -49,7 +49,7 @@ def describe_build(
 ) -> Manifest:
     source, report = portable.source, portable.report
     candidates = [replace(item, latency=timings.candidates.get(item.key)) for item in candidates]
-    # Only the checkpoint's name: a bundle gets passed around, and says nothing of this machine.
+    # Bundles get shared, so they store the checkpoint's file name and not its local path.
     weights = source.options.weights
     given = to_json(
         replace(source.options, labels=None, args={}, example_args=None, example_kwargs=None)
@@ -68,7 +68,7 @@ def describe_build(
     if source.preprocessing:
         notes.append(f"images: {source.preprocessing}")
     if not source.trained:
-        notes.append("untrained: the latencies hold, and the answers mean nothing")
+        notes.append("untrained: the latencies are valid, but the outputs are meaningless")
     if any(item.checked == "unchecked" for item in candidates):
         notes.append("accuracy is unchecked: give --val, or run `hvexport verify --val`")
     for item in candidates:
@@ -76,7 +76,7 @@ def describe_build(
         if item.precision in ("fp16", "bf16") and ran_in != item.precision:
             notes.append(f"{item.key}: this processor ran it in {ran_in}; verify on the device")
     if options.this_cpu_only:
-        notes.append("INT8 is for this CPU alone: on AVX2 without VNNI it may saturate")
+        notes.append("INT8 is for this CPU only: on AVX2 without VNNI it may saturate")
     return Manifest(
         SourceRecord(source.name, source.trained, source.weights_hash, given),
         [
@@ -103,7 +103,7 @@ def describe_build(
 
 
 def _shown(value: object) -> str:
-    """Numbers and flags are kept. Text may be a path or a token, and objects may hold either."""
+    """Shows only numbers and flags, since a string or an object may hold a path or a token."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_shown, value))}]"
     return repr(value) if isinstance(value, int | float | None) else "<not stored>"

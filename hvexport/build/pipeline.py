@@ -1,4 +1,4 @@
-"""`build`: from a model to a bundle of the fastest files that hold the accuracy budget."""
+"""`build`: from a model to a bundle of the fastest files that meet the accuracy budget."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -41,7 +41,7 @@ class Request:
     target: Target
     precision: str
     is_only: bool
-    """Whether the target gets no other precision."""
+    """Whether this is the only precision built for the target."""
 
 
 def plan_candidates(source: Source, datasets: Datasets, options: BuildOptions) -> Plan:

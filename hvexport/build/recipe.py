@@ -23,13 +23,13 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import RECIPE_VERSION
 
 MAX_BYTES = 1 << 20
-# Giving one key of such a set replaces all that the recipe says about the set.
+# The keys of each set are alternatives: passing one overrides all of them in the recipe.
 _ALTERNATIVES = ({"weights", "pretrained", "untrained"}, {"size", "inputs"})
 
 
 @dataclass(frozen=True)
 class Tolerances:
-    """How far a check may stray from its baseline, each as a fraction of the baseline's figure."""
+    """How far a build may differ from its baseline, each as a fraction of the baseline's value."""
 
     output_drift: float | None = None
     """By default twice the budget's `fp32_error`, as both machines may round by that much."""
@@ -69,7 +69,7 @@ class Recipe:
 def apply_recipe(
     model: Any, output: Any, given: Mapping[str, Any]
 ) -> tuple[Any, Any, dict[str, Any]]:
-    """`build`'s arguments, with a recipe opened and the `given` keywords laid over what it says.
+    """`build`'s arguments. If `model` is a recipe, the `given` keywords override its settings.
 
     A mapping for `args`, `budget` or `engine` replaces only the entries that it holds.
     """
@@ -146,7 +146,7 @@ def _value(recipe: Path, key: str, value: Any) -> Any:
 
 
 def _beside(recipe: Path, name: str) -> str:
-    return str(recipe.parent / os.path.expanduser(name))  # noqa: PTH111  (which never raises)
+    return str(recipe.parent / os.path.expanduser(name))  # noqa: PTH111  (Path's can raise)
 
 
 def _keys_of(table: str) -> list[str]:
@@ -154,13 +154,13 @@ def _keys_of(table: str) -> list[str]:
 
 
 def _unknown_key(key: str, table: str) -> InputError:
-    """The key that was meant may belong in another table."""
+    """Suggests the closest known key, which may belong in another table."""
 
-    def place(name: str) -> str:
+    def where(name: str) -> str:
         return f"in [{name}]" if name else "at the top of a recipe"
 
     homes = {name: home for home in ("", *_TABLES, table) for name in _keys_of(home)}
     hint = f"there are {', '.join(sorted(_keys_of(table)))}"
     for close in get_close_matches(key.lower().replace("-", "_"), homes, n=1):
-        hint = f"did you mean {close}{f', {place(homes[close])}' * (homes[close] != table)}?"
-    return InputError(f"there is no key {key!r} {place(table)}: {hint}")
+        hint = f"did you mean {close}{f', {where(homes[close])}' * (homes[close] != table)}?"
+    return InputError(f"there is no key {key!r} {where(table)}: {hint}")

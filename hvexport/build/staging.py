@@ -1,4 +1,4 @@
-"""Writing a bundle beside its destination, and swapping it in whole. For the build machine only."""
+"""Writes a bundle in a staging folder beside its destination, then swaps the two folders."""
 
 import ctypes
 import os
@@ -22,11 +22,11 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class Staging:
-    """A bundle in the making. Write its files at `path(name)`, then `publish` it."""
+    """A bundle that is being written. Write its files at `path(name)`, then `publish` it."""
 
     def __init__(self, destination: Path, work: Path) -> None:
         self.destination, self.folder, self._aside = destination, work / "new", work / ASIDE
-        self.scratch = work  # on the bundle's disk, and cleared even after a kill
+        self.scratch = work  # on the bundle's disk; if this build is killed, the next clears it
         self.folder.mkdir(parents=True)
 
     def path(self, name: str) -> Path:
@@ -35,7 +35,7 @@ class Staging:
         return path
 
     def publish(self, manifest: Manifest, samples: Sequence[Sample]) -> Bundle:
-        """Put the bundle in place: `model.onnx`, any calibration table, the kept files."""
+        """Moves the bundle into place, with `model.onnx`, any table and the kept candidates."""
         for candidate in manifest.candidates:
             if candidate.rejected is not None:
                 candidate.files, candidate.roles = [], []
@@ -83,7 +83,9 @@ class Staging:
                     shutil.copymode(path, copy)
             elif path not in ours:
                 if copy.exists():
-                    raise InputError(f"{path} is not hvexport's, and is in the way: move it")
+                    raise InputError(
+                        f"{path} was not written by hvexport, and is in the way: move it"
+                    )
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, copy, follow_symlinks=False)
         shutil.copymode(self.destination, self.folder)
@@ -93,17 +95,17 @@ class Staging:
             new, old = os.fsencode(self.folder), os.fsencode(self.destination)
             if ctypes.CDLL(None).renameat2(_AT_FDCWD, new, _AT_FDCWD, old, _RENAME_EXCHANGE) == 0:
                 return
-        # No atomic exchange on this file system. The next build undoes a swap that stops half way.
+        # No atomic exchange here. If this swap is interrupted, the next build undoes it.
         self.destination.rename(self._aside)
         self.folder.rename(self.destination)
 
 
 @contextmanager
 def stage_bundle(destination: str | os.PathLike[str]) -> Iterator[Staging]:
-    """Enter before the work starts: an unusable `destination` is refused at once.
+    """Enter this before the build starts, so that an unusable `destination` is refused at once.
 
-    Until `Staging.publish`, and whatever goes wrong, `destination` stays as it was. A second
-    build of the same destination waits for the first.
+    `destination` is not touched until `Staging.publish`, whatever goes wrong. A second build of
+    the same destination waits for the first.
     """
     destination = Path(destination).resolve()
     check_destination(destination)

@@ -1,6 +1,6 @@
 """The synthetic inputs on which candidates are checked, and those that a bundle keeps.
 
-They are never the user's images, because a bundle gets passed around and those may be private.
+They are never the user's images, because bundles get shared and the images may be private.
 """
 
 from hvexport.export.frames import InputFormat
@@ -23,7 +23,7 @@ def build_trials(portable: Portable, input_format: InputFormat) -> Trials:
 
 
 def stored_samples(source: Source, trials: Trials) -> list[Sample]:
-    """Noise alone: a reduced precision's error on it is comparable from release to release."""
+    """Only noise is stored, since a reduced precision's error on it is stable across releases."""
     stored: list[Sample] = []
     size = 0
     for trial in (trial for trial in trials.held if trial.kind == NOISE):
@@ -35,5 +35,5 @@ def stored_samples(source: Source, trials: Trials) -> list[Sample]:
 
 
 def _noise_count(source: Source) -> int:
-    """A regression's channels show their deviation only from one sample to the next."""
+    """Outputs other than class scores need several samples to give each channel's deviation."""
     return 1 if set(source.outputs) <= set(source.task.scores) else STORED_NOISE

@@ -23,7 +23,7 @@ from hvexport.targets.base import GRAPH
 _SECONDS_A_COMPARISON = {"normal": 1.6, "high": 5.0}
 _IMAGES_TO_COMPARE, _IMAGES_TO_SEARCH = 12, 100
 _KEPT_OUTPUT_BYTES = 1 << 28
-# The search sees the calibration set, and validation other images, so it must leave a margin.
+# The search measures on the calibration set, so it leaves a margin for the validation images.
 _BUDGET_TO_USE = 0.8
 
 
@@ -31,15 +31,15 @@ class _OpenVariant(NamedTuple):
     variant: Variant
     session: Session
     penalty: float
-    """A factor on its latency, for its error."""
+    """Multiplies the latency in comparisons, so that a less accurate variant must be faster."""
 
 
 class _BusyError(Exception):
-    """Other work is using the cores, so the default configuration stays."""
+    """Other processes are using the CPU, so the default tuning config is kept."""
 
 
 def recorded_tuning(options: BuildOptions) -> Tuning:
-    """The choices to take instead of timing, by candidate."""
+    """Each candidate's recorded tuning config, which is replayed instead of autotuning."""
     path = options.replay
     if path is None:
         return options.tuning or {}
@@ -59,7 +59,7 @@ class Tuner:
         self._datasets, self._source = lowering.datasets, lowering.portable.source
 
     def choose(self, request: Request) -> Variant | None:
-        """None if nothing in the model can take that precision."""
+        """The tuned variant, or None if no layer of the model can run in the precision."""
         target, precision = request.target, request.precision
         parameters = self._lowering.tuning_parameters(target, precision)
         default = {name: values[0] for name, values in parameters.items()}
@@ -67,16 +67,18 @@ class Tuner:
             level = recorded.get(FALLBACK_LEVEL, 0)
             if not isinstance(level, int) or level < 0:
                 raise InputError(
-                    f"the recorded fallback level of {target.name}/{precision} is no count"
+                    f"the recorded fallback level of {target.name}/{precision} must be a whole "
+                    f"number of 0 or more, not {level!r}"
                 )
-            # A choice that this machine or release lacks gives way to the default.
+            # A recorded value that this machine or release lacks is replaced by the default.
             known = {k: value for k, value in recorded.items() if value in parameters.get(k, ())}
             return self._lowering.variant(target, precision, default | known, level)
         if (variant := self._lowering.variant(target, precision, default)) is None:
             return None
-        # FP32 is seldom selected beside a narrower precision, so only its starting graph is tuned.
+        # FP32 is seldom selected when a narrower precision is built too, so in that case only its
+        # starting graph is tuned.
         thorough = precision != "fp32" or request.is_only or self._options.effort == "high"
-        # The graph comes last, so that the unoptimized export meets the best lowering.
+        # The graph is tuned last, so that the unoptimized export is timed against the best config.
         names = [name for name in parameters if name != GRAPH and thorough] + [GRAPH] * (
             GRAPH in parameters
         )
@@ -116,7 +118,7 @@ class Tuner:
             return None
         if variant.precision == "fp32":
             return _OpenVariant(variant, session, 1.0) if used <= 1 else None
-        # By error alone: on so few images, the estimate of the task's metric is mostly noise.
+        # The penalty uses the error only: on so few images, the task's metric is mostly noise.
         return _OpenVariant(variant, session, 1 + min(used, 1e3) ** 2)
 
     def _is_better(self, other: _OpenVariant, best: _OpenVariant) -> bool:
@@ -131,7 +133,7 @@ class Tuner:
             raise _BusyError
 
     def _within_budget(self, variant: Variant) -> Variant:
-        """Returns the worst layers to float, level by level, until the budget holds."""
+        """Raises the fallback level, which returns more layers to float, until accuracy passes."""
         make = partial(self._lowering.variant, variant.target, variant.precision, variant.config)
         if self._source.trained and not self._datasets.calibration_is_real:
             table = self._datasets.table if variant.precision == "int8" else None
@@ -157,7 +159,7 @@ class Tuner:
         )
 
     def _budget_used(self, variant: Variant, session: Session, images: int) -> tuple[float, float]:
-        """The shares that a variant uses of the limit on error, and of the task's own limits."""
+        """The fractions of the error limit, and of the task's limits, that a variant uses."""
         budget, task, reference = (
             self._options.budget,
             self._source.task,
@@ -177,7 +179,7 @@ class Tuner:
 
     @cached_property
     def _examples(self) -> list[tuple[Feeds, Feeds]]:
-        """Calibration inputs with the reference's outputs, as many as fit in a fixed memory."""
+        """Calibration inputs with the reference's outputs, as many as fit in a memory limit."""
         examples, size = [], 0
         for feeds in self._datasets.batches(_IMAGES_TO_SEARCH):
             examples.append((feeds, self._lowering.portable.reference(feeds)))

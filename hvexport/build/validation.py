@@ -1,4 +1,4 @@
-"""Whether each candidate, as saved, holds the accuracy budget, and where it fails if not."""
+"""Checks each saved candidate against the accuracy budget, and finds the cause of a failure."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,8 @@ from hvexport.runtime.tensor_spec import Feeds, Run
 from hvexport.runtime.text import as_text
 from hvexport.targets.registry import TARGETS
 
-# An approximation's error on synthetic inputs varies, but not by this much with their size.
+# A reduced precision's error on synthetic inputs varies with the input size, but by less than
+# this factor. More than that is a bug at that size.
 _SPREAD_OVER_SIZES = 4
 
 
@@ -39,7 +40,7 @@ def validate(
     input_format: InputFormat,
     staging: Staging,
 ) -> tuple[list[Candidate], list[str]]:
-    """The candidates with their accuracy on inputs that they have never seen, and any notes."""
+    """Returns the candidates with their accuracy on the validation set, and any notes."""
     source, datasets, budget = lowering.portable.source, lowering.datasets, lowering.options.budget
     results, runs = {item.key: replace(item) for item in candidates}, {}
 
@@ -105,7 +106,7 @@ def require_named_precisions(manifest: Manifest, lowering: Lowering) -> None:
 
 
 def _cause(candidate: Candidate, lowering: Lowering) -> str:
-    """The stage and the module at fault in a rejected candidate, as far as they can be told."""
+    """The stage and the module at fault in a rejected candidate, as far as they can be found."""
     if candidate.accuracy is None:
         return "stage back end"
     if quantized := [record for record in candidate.layers if record.precision == "int8"]:
@@ -133,7 +134,7 @@ def _cause(candidate: Candidate, lowering: Lowering) -> str:
 def _fault_on_trials(
     candidate: Candidate, session: Session, trials: Trials, stored: Sequence[Sample], budget: Budget
 ) -> str | None:
-    """The trials have every batch and image size that the export was verified at."""
+    """Why the candidate fails at one of the batch or image sizes of the export, if it does."""
     if candidate.precision == "fp32":
         failure = check_session(candidate.target, session, trials, budget).failure
         return failure and failure.removeprefix("output ")
@@ -153,7 +154,10 @@ def _fault_on_trials(
 
 
 def _gross_error(candidate: Candidate, limit: float) -> float:
-    """Synthetic images may triple the error that calibration saw, but not much more."""
+    """The error above which a candidate is rejected even on synthetic images.
+
+    They may triple the error that calibration measured, but not much more.
+    """
     squares = [(layer.error or 0) ** 2 for layer in candidate.layers if layer.precision == "int8"]
     expected = sum(squares) ** 0.5 if squares else limit
     return max(limit, min(6 * expected, max(3 * limit, 0.6)))

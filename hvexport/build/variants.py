@@ -35,7 +35,7 @@ class Variant:
     precision: str
     config: TuningConfig
     fallback_level: int
-    """How many times layers were returned to float, to hold the budget."""
+    """How many times layers were returned to float, to meet the budget."""
     model: TemporaryModel
     int8_share: float = 0.0
     layers: list[LayerRecord] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Lowering:
 
     @cached_property
     def unoptimized(self) -> TemporaryModel | CheckFailed:
-        """The export with no speed rewrite, or the way in which it is wrong."""
+        """The export with no speed rewrite, or the error from its failed verification."""
         try:
             return TemporaryModel(self.portable.unoptimized().model, self.scratch)
         except CheckFailed as error:
@@ -134,7 +134,7 @@ class Lowering:
     ) -> set[str | None]:
         """Converts to FP16, and returns the layers that stay in FP32."""
         infer_shapes(model)
-        # Real images may drive a trained model much harder than synthetic images do.
+        # In a trained model, real images may give far larger activations than synthetic ones.
         unseen = self.portable.source.trained and not self.datasets.calibration_is_real
         limit = LIMITS[min(level + unseen, len(LIMITS) - 1)]
         if graph not in self._peaks:
@@ -158,6 +158,6 @@ class Lowering:
 
 
 def _module(node: ir.Node, key: str) -> str:
-    """The module, with the part of its outputs if it was split."""
+    """The module's name, with the slice of its outputs if a rewrite split the layer."""
     part = "[" + key.partition("[")[2].partition("+")[0] if "[" in key else ""
     return module_of(node) + part if module_of(node) else key

@@ -1,7 +1,7 @@
-"""Frees a batch size that the model's code froze, as `int(windows.shape[0] / 49)` does.
+"""Makes the batch dynamic where the model's code fixed it, as `int(windows.shape[0] / 49)` does.
 
 Two traces at different batch sizes differ only in the constants that came from the batch size.
-Each of those becomes the line through its two values.
+Each such constant is replaced by the linear function of the batch size that fits its two values.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ from hvexport.graph.edit import Emitter, constant, operands
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tensor_spec import Array
 
-BATCHES = (2, 3)  # not 1, which broadcasts and squeezes as no other size does
+BATCHES = (2, 3)  # not 1, which is a special case for broadcasting and squeezing
 
 
 def thaw(small: ir.Model, large: ir.Model) -> None:
@@ -30,7 +30,7 @@ def thaw(small: ir.Model, large: ir.Model) -> None:
         for index, (value, other) in enumerate(zip(node.inputs, twin.inputs, strict=True)):
             low, high = constant(value), constant(other)
             if low is not None and high is not None and not _equal(low, high):
-                node.replace_input_with(index, _following(node, index, low, high, first))
+                node.replace_input_with(index, _linear_in_batch(node, index, low, high, first))
         for value, other in zip(node.outputs, twin.outputs, strict=False):
             value.shape = _shape(value.shape, other.shape)
     for value, other in zip(graph.inputs, large.graph.inputs, strict=True):
@@ -41,9 +41,11 @@ def _equal(a: Array, b: Array) -> bool:
     return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
 
 
-def _following(node: ir.Node, index: int, low: Array, high: Array, first: ir.Value) -> ir.Value:
+def _linear_in_batch(
+    node: ir.Node, index: int, low: Array, high: Array, first: ir.Value
+) -> ir.Value:
     if low.shape != high.shape or low.dtype.kind not in "if":
-        raise _refusal(node, "it builds a table for one batch size")
+        raise _refusal(node, "it builds a constant that only fits one batch size")
     emit, slope = Emitter(node), high - low
     if (node.op_type, index) == ("Reshape", 1) and np.count_nonzero(slope) == 1 and low.min() >= 0:
         return emit.const(np.where(slope != 0, -1, low))

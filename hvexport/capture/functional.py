@@ -23,11 +23,11 @@ from hvexport.capture.torch_internals import (
 )
 
 # In-place operators that act on each element alone, though PyTorch does not tag them so.
-_ALSO_PLAIN = ("detach_", "dropout_", "hardswish_", "hardsigmoid_", "hardtanh_", "leaky_relu_")
+_ALSO_POINTWISE = ("detach_", "dropout_", "hardswish_", "hardsigmoid_", "hardtanh_", "leaky_relu_")
 
 
 def prepare_directly(program: ExportedProgram, registry: ONNXRegistry) -> bool:
-    """Edits `program` so that every node has a translation, or says that it must be decomposed."""
+    """Edits `program` so that every node has a translation, or returns False to decompose it."""
     remove_assertion_nodes(program.graph_module)
     nodes = list(program.graph.nodes)
     order = {node: position for position, node in enumerate(nodes)}
@@ -68,10 +68,12 @@ def _out_of_place(node: Node) -> Any:
         return None
     if name != "detach_" and (torch.Tag.inplace_view in target.tags or _mixes_types(node)):
         return None
-    plain = getattr(getattr(torch.ops.aten, name[:-1], None), overload_name(target), None)
-    if plain is None or len(schema_of(plain).arguments) != len(schema_of(target).arguments):
+    functional = getattr(getattr(torch.ops.aten, name[:-1], None), overload_name(target), None)
+    if functional is None or len(schema_of(functional).arguments) != len(
+        schema_of(target).arguments
+    ):
         return None
-    return plain if torch.Tag.pointwise in plain.tags or name in _ALSO_PLAIN else None
+    return functional if torch.Tag.pointwise in functional.tags or name in _ALSO_POINTWISE else None
 
 
 def _outlives(alias: Node, position: int, order: dict[Node, int]) -> bool:

@@ -46,9 +46,9 @@ def model_file(filename: str) -> str | None:
 def location_in(
     frames: Iterable[tuple[FrameType, int]], paths: dict[int, str]
 ) -> SourceLocation | None:
-    """The innermost module of the model, and line of its code, in a stack given inside out.
+    """The innermost module of the model and line of its code, given frames innermost first.
 
-    A line of the user's own comes before one of a library that it called.
+    A line of the user's code is preferred to a line of a library that it called.
     """
     module, line = None, None
     own: str | None = None
@@ -61,7 +61,7 @@ def location_in(
             else:
                 own = f"{file}:{number}"
         if code.co_name == "_call_impl":
-            # A line counts once a module is seen to have called it, which rules out our callers.
+            # Only lines that run inside a module call count, which excludes hvexport's own callers.
             line, path = own or library, paths.get(id(frame.f_locals.get("self")))
             module = path if module is None else module
             if module is not None and (own is not None or path == ""):
@@ -74,7 +74,7 @@ def module_paths(model: nn.Module) -> dict[int, str]:
 
 
 def explain(error: BaseException, model: nn.Module) -> str:
-    """An exception in one line, with the place in `model` that raised it."""
+    """An exception in one line, with the source location in `model` that raised it."""
     frames = list(traceback.walk_tb(error.__traceback__))
     location = location_in(reversed(frames), module_paths(model))
     cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]

@@ -1,10 +1,10 @@
-"""Writes through a boolean mask as selections, whose sizes do not depend on the data.
+"""Rewrites assignments through a boolean mask as `where`, whose shape is not data-dependent.
 
     x[mask] = 0              ->  x.copy_(where(mask, 0, x))
     x[mask] = f(y[mask])     ->  x.copy_(where(mask, f(y), x))
 
-The stock translation lists the mask's positions with NonZero, which TensorRT cannot build. Values
-that are laid out by position in the mask, as in `x[mask] = rows`, are left alone.
+The stock translation lists the mask's positions with NonZero, which TensorRT cannot build. An
+assignment with one value per selected position, as in `x[mask] = rows`, is left alone.
 """
 
 from typing import Any
@@ -77,8 +77,8 @@ class _MaskedWrite:
             source: Any = value.args[0]
             same_shape = str(source.meta["val"].shape) == str(self.args[0].meta["val"].shape)
             return same_shape and value.args[1] == self.args[1] and self._is_unchanged(value)
-        plain = _pointwise(value.target)
-        return plain is not None and all(map(self._can_expand, value.all_input_nodes))
+        functional = _pointwise(value.target)
+        return functional is not None and all(map(self._can_expand, value.all_input_nodes))
 
     def _is_unchanged(self, read: Node) -> bool:
         """Nothing else may be written in place between the masked read and the masked write."""
@@ -114,9 +114,9 @@ def _is_gathered(value: Node, indices: Any) -> bool:
 
 
 def _pointwise(target: Any) -> Any:
-    """The out-of-place form of an operator that acts on each element alone, or else None."""
+    """The out-of-place version of a pointwise operator, or None for any other operator."""
     if not isinstance(target, OpOverload):
         return None
     packet = getattr(_ATEN, target.overloadpacket.__name__.removesuffix("_"), None)
-    plain = getattr(packet, overload_name(target), None)
-    return plain if plain is not None and torch.Tag.pointwise in plain.tags else None
+    functional = getattr(packet, overload_name(target), None)
+    return functional if functional is not None and torch.Tag.pointwise in functional.tags else None

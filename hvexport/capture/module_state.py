@@ -9,7 +9,7 @@ from torch import nn
 
 @contextmanager
 def attributes_restored(module: nn.Module) -> Iterator[None]:
-    """A model may cache a grid or a mask in `forward`. One that a trace made has no values."""
+    """A model may cache a grid or mask in `forward`. One cached while tracing has no data."""
     tables = [vars(part) for part in module.modules()]
     holders = [value for table in tables for value in table.values()]
     containers = [*tables, *(value for value in holders if isinstance(value, dict | list))]

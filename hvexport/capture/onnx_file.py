@@ -1,4 +1,4 @@
-"""An existing ONNX file, brought to the state in which a trace leaves a graph."""
+"""Reads an existing ONNX file, and normalises its graph to look like one that we traced."""
 
 from ast import literal_eval
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from hvexport.sources.source import Source
 
 
 def read_onnx(source: Source, axes: Axes) -> tuple[ir.Model, bool]:
-    """The graph, and whether it had a Squeeze that could take the batch axis."""
+    """The graph, and whether it had a Squeeze that could remove the batch axis."""
     assert source.onnx_path is not None
     model = ir.load(source.onnx_path, format="protobuf")
     ir.external_data.load_to_model(model)
@@ -27,7 +27,7 @@ def read_onnx(source: Source, axes: Axes) -> tuple[ir.Model, bool]:
 def prepare_graph(
     model: ir.Model, source: Source, axes: Axes, metadata: Mapping[ir.Node, Mapping[str, str]]
 ) -> bool:
-    """Edits another exporter's graph in place. Of all its metadata, nodes keep only `metadata`."""
+    """Edits another exporter's graph in place. Node metadata is replaced by `metadata`."""
     opset = source.options.opset
     common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, 10)
@@ -53,7 +53,7 @@ def prepare_graph(
 
 
 def _name_nodes(graph: ir.Graph) -> None:
-    """Both of PyTorch's exporters leave the module behind, each in its own way."""
+    """Names each node after its module, which PyTorch's two exporters record differently."""
     for number, node in enumerate(graph):
         module = (node.name or "").rpartition("/")[0].strip("/").replace("/", ".")
         if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
@@ -62,7 +62,7 @@ def _name_nodes(graph: ir.Graph) -> None:
 
 
 def _declare_inputs(graph: ir.Graph, source: Source, axes: Axes) -> None:
-    """Sizes that the options leave free get our names, and the rest are fixed."""
+    """Names the dynamic axes `batch`, `height` and `width`, and fixes all other sizes."""
     specs = {spec.name: spec for spec in source.inputs}
     for value in graph.inputs:
         name = value.name or ""
@@ -73,12 +73,12 @@ def _declare_inputs(graph: ir.Graph, source: Source, axes: Axes) -> None:
         for value in node.outputs:
             value.shape = None
     for value in (value for body in graph.subgraphs() for value in body.inputs):
-        if value.shape is not None:  # what a Loop carries may grow
+        if value.shape is not None:  # a loop-carried value may change shape
             value.shape = ir.Shape([None] * len(value.shape))
 
 
 def _give_squeezes_axes(model: ir.Model) -> bool:
-    """A Squeeze with no axes would take a dynamic batch away whenever it is 1."""
+    """A Squeeze with no axes would remove a dynamic batch axis whenever it is 1."""
     bare = [node for node in nodes(model.graph, "Squeeze") if operand(node, 1) is None]
     changed = False
     for node in bare:

@@ -33,10 +33,10 @@ from hvexport.runtime.progress import log
 from hvexport.runtime.tensor_spec import Array
 from hvexport.sources.source import Source
 
-LOCATION = "hvexport.place"  # the key of a traced node's Place in its custom metadata
+LOCATION = "hvexport.place"  # the key of a traced node's SourceLocation in its custom metadata
 WRAPPED = "model"  # what the wrapper puts before each parameter's name
 _PROGRESS_SECONDS = 3
-_MOST_MINUTES = 10  # for a dynamic size, whose algebra can grow without bound
+_MOST_MINUTES = 10  # with a dynamic size, symbolic expressions can grow without bound
 
 Axes = Mapping[str, Mapping[int, str]]  # input -> dynamic axis -> batch, height or width
 
@@ -72,12 +72,15 @@ class Program:
     exported: ExportedProgram
     symbols: dict[sympy.Symbol, str]
     conditions: list[Condition]
-    frozen: dict[str, str]  # a size that did not stay free -> where it was fixed
+    frozen: dict[str, str]  # a dynamic size that the trace made constant -> where it did so
     notes: list[str] = field(default_factory=list)
 
 
 class _Watcher(TorchFunctionMode):
-    """Cheaper and finer than PyTorch's stack traces, which keep only frames named `forward`."""
+    """Records the source location of each operator and each guard.
+
+    This is cheaper and finer than PyTorch's stack traces, which keep only frames named `forward`.
+    """
 
     def __init__(self, model: nn.Module, checks: Mapping[Line, Any]) -> None:
         super().__init__()
@@ -126,7 +129,7 @@ class _Watcher(TorchFunctionMode):
 def export(
     source: Source, feeds: Mapping[str, Array], axes: Axes, checks: Mapping[Line, Any]
 ) -> Program:
-    """`checks` gives the value that each of the model's checks on a tensor's values read."""
+    """`checks` maps each assert on a tensor's values to the value that it read in an eager run."""
     module, forward = source.traceable()
     watcher = _Watcher(module, checks)
     symbols: dict[sympy.Symbol, str] = {}
@@ -142,7 +145,7 @@ def export(
                         watcher.guards = size.node.shape_env.guards
             with attributes_restored(module), preserve_node_meta(), watcher:
                 results = forward(list(tensors.values()))
-            # We check these by running the graph. PyTorch would try to solve them, and may fail.
+            # Verification checks the guards. PyTorch would try to solve them, and may fail.
             pending, watcher.guards = watcher.guards, list(watcher.guards)
             pending.clear()
             return tuple(results.values())

@@ -1,4 +1,4 @@
-"""Keeping the sizes of a trace with a dynamic height and width free, and their algebra small."""
+"""Keeps a dynamic height and width symbolic during a trace, and their expressions small."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,12 +21,12 @@ from hvexport.capture.torch_internals import (
 
 Invocation = tuple[Callable[..., Any], Any, dict[str, Any]]
 _RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
-# Multiples of the traced sizes, so that whatever divided those divides these.
+# Probe sizes are multiples of the traced sizes, so that every exact division stays exact.
 _PROBES = ((1, 1, 1), (2, 3, 5), (3, 11, 2))
 
 
 def respell(call: Invocation, inputs: Sequence[Any]) -> Invocation:
-    """The same call, in a form that keeps sizes free and simple. `inputs` are the free sizes."""
+    """An equivalent call that keeps sizes symbolic and simple. `inputs` are the dynamic sizes."""
     func, args, kwargs = call
     if func is F.avg_pool2d and _pools_whole_map(args, kwargs):
         return F.adaptive_avg_pool2d, (args[0], 1), {}
@@ -42,7 +42,7 @@ def respell(call: Invocation, inputs: Sequence[Any]) -> Invocation:
 
 
 def _pools_whole_map(args: Any, kwargs: dict[str, Any]) -> bool:
-    """`avg_pool2d(x, x.shape[2:])`, which would freeze the size: kernels are plain integers."""
+    """Matches `avg_pool2d(x, x.shape[2:])`, which fixes the size: kernels cannot be symbolic."""
     if len(args) + len(kwargs) != 2 or not args:
         return False
     kernel = args[1] if len(args) == 2 else kwargs["kernel_size"]
@@ -51,7 +51,7 @@ def _pools_whole_map(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _inferred(x: torch.Tensor, given: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    """What -1 stands for in a reshape, as a product of sizes at hand, if it is one.
+    """What -1 stands for in a reshape, as a product of existing sizes, if it is one.
 
     PyTorch makes it a quotient that it cannot reduce. Each window block nests the last one's
     quotients in its own, and soon a single operator takes minutes to trace.
@@ -79,7 +79,7 @@ def _inferred(x: torch.Tensor, given: Sequence[Any], inputs: Sequence[Any]) -> A
 
 
 def plain_views() -> AbstractContextManager[None]:
-    """Gives a view of contiguous data the very sizes that were asked for.
+    """Makes a traced view of contiguous data keep the size expressions that were passed to it.
 
     PyTorch derives them from the old sizes, as quotients that it cannot reduce. For MixFormer,
     that makes a trace five times as slow.

@@ -1,7 +1,7 @@
 """Every private name of PyTorch's tracer and exporter that hvexport uses.
 
-These may change in any release, which is why PyTorch's version is bounded from above. Raising
-that bound starts here.
+These may change in any release, which is why PyTorch's version has an upper bound. Check this
+file first when raising that bound.
 """
 
 from collections.abc import Callable, Iterator
@@ -109,7 +109,7 @@ def traced_views(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> It
 
 @contextmanager
 def without_stack_traces() -> Iterator[None]:
-    """They slow a trace down. Older releases of PyTorch have no such switch."""
+    """Stack traces slow tracing down. Older releases of PyTorch cannot switch them off."""
     if not hasattr(fx_config, "do_not_emit_stack_traces"):
         yield
         return

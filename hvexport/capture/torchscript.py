@@ -1,7 +1,7 @@
 """Tracing with PyTorch's older, TorchScript exporter, for models that `torch.export` refuses.
 
-It follows the model's code on real tensors, so sizes may depend on the data, as they do in
-torchvision's detectors. It also freezes whatever Python reads, so those reads are checked here.
+It runs the model on real tensors, so sizes may depend on the data, as in torchvision's detectors.
+But any tensor value that Python reads becomes a constant, so those reads are checked here.
 """
 
 import io
@@ -30,7 +30,10 @@ _FRAME = re.compile(r"^(.+)\((\d+)\): (\S+)$", re.MULTILINE)
 
 
 def trace_with_torchscript(source: Source, feeds: Feeds, axes: Axes) -> tuple[ir.Model, list[Read]]:
-    """Raises `InputError` for a read that the file cannot follow, or the exporter's own error."""
+    """Raises `InputError` if the model branches in a way that the file cannot reproduce.
+
+    The exporter's own errors pass through.
+    """
     module, forward = source.traceable()
     watcher = ValueReads(module)
 
@@ -91,7 +94,7 @@ def _refuse_frozen_branches(reads: Iterable[Read], axes: Axes) -> None:
 
 
 def _narrow_doubles(graph: ir.Graph) -> None:
-    """The exporter takes an integer tensor times a Python float for FP64. PyTorch gives FP32."""
+    """An integer tensor times a Python float is FP32 in PyTorch, but the exporter writes FP64."""
     for node in graph.all_nodes():
         for name, attribute in list(node.attributes.items()):
             if name == "to" and attribute.value == ir.DataType.DOUBLE:

@@ -36,12 +36,12 @@ _SQUEEZE = torch.ops.aten.squeeze.default
 class Capture:
     model: ir.Model
     conditions: list[Condition] = field(default_factory=list)
-    keeps_batch: bool = False  # a squeeze() with no axis, which PyTorch lets take a batch of 1
+    keeps_batch: bool = False  # whether a bare squeeze() drops a batch of 1 in PyTorch but not here
     notes: list[str] = field(default_factory=list)
 
 
 def capture(source: Source, size: Size | None = None, images: Iterable[Feeds] = ()) -> Capture:
-    """`size` is the one to trace at, where it is dynamic. `images` are real inputs, if any."""
+    """`size` is the image size to trace at, if that is dynamic. `images` are any real inputs."""
     dynamic = source.options.batch == "dynamic"
     if source.module is None:
         with quiet():
@@ -69,12 +69,12 @@ def _with_torchscript(
     axes = _dynamic_axes(source, source.options.batch == "dynamic")
     noise = source.sample(TRACING_SEED, size=size)
     # A detector may take a shortcut when it finds nothing, and the trace would keep that.
-    finding = (
+    non_empty = (
         feeds
         for feeds in chain([noise], images)
         if all(array.size for array in run_source(source, feeds).values())
     )
-    feeds = next(finding, noise)
+    feeds = next(non_empty, noise)
     if axes:
         _warm_up(source, feeds, axes)
     try:
@@ -88,11 +88,11 @@ def _with_torchscript(
 
 
 def _checks_note(reads: Sequence[Read]) -> list[str]:
-    places = dict.fromkeys(
+    locations = dict.fromkeys(
         str(read.location) for read in reads if read.is_check and read.of_contents
     )
-    more = f" and {len(places) - 1} more" * (len(places) > 1)
-    return [f"the file leaves out the check on values in {p}{more}" for p in list(places)[:1]]
+    more = f" and {len(locations) - 1} more" * (len(locations) > 1)
+    return [f"the file leaves out the check on values in {p}{more}" for p in list(locations)[:1]]
 
 
 def _fixed_batch(source: Source, size: Size | None, batch: int | None = None) -> Capture:
@@ -182,7 +182,7 @@ def run_source(source: Source, feeds: dict[str, Array]) -> dict[str, Array]:
 
 
 def _warm_up(source: Source, feeds: Feeds, axes: Axes) -> None:
-    """Leaves the model's caches made for other sizes than the traced ones, along dynamic axes.
+    """Runs the model once, so that what it caches is for other dynamic sizes than the traced ones.
 
     The trace then takes the branch that computes a grid or a mask, and not the cached one.
     """
@@ -193,7 +193,7 @@ def _warm_up(source: Source, feeds: Feeds, axes: Axes) -> None:
 
 
 def _exported(source: Source, feeds: Feeds, axes: Axes) -> Program:
-    """A first failure may be only an assert on values, which a second trace is then told."""
+    """If an assert on tensor values stops the trace, traces again with the assert's real result."""
     assert source.module is not None and source.forward is not None
     try:
         return export(source, feeds, axes, {})

@@ -42,7 +42,7 @@ def translate(program: ExportedProgram, opset: int, symbols: Mapping[Any, str]) 
     drop_empty_writes(program)
     select_masked_writes(program)
     if functional.prepare_directly(program, registry):
-        with suppress(InputError):  # a decomposition may have what the direct translation lacks
+        with suppress(InputError):  # if this fails, the decomposed program may still translate
             model = _translate(program, opset)
     if model is None:
         program = decompose(program, registry)
@@ -58,7 +58,7 @@ def translate(program: ExportedProgram, opset: int, symbols: Mapping[Any, str]) 
 
 
 def fold_small_constants(model: ir.Model, infer: bool = False) -> None:
-    """So that the exact rewrites find their operands ready."""
+    """Folds constants early, since the exact rewrites need constant operands."""
     optimizer.fold_constants(model, onnx_shape_inference=infer)
     _drop_unused(model)
     common.NameFixPass()(model)
@@ -87,7 +87,7 @@ def _with_fallback(translation: Translation, stock: Callable[..., Any] | None) -
         if result is not None:
             return result
         if stock is None:
-            raise NotImplementedError("it has no ONNX form with these arguments")
+            raise NotImplementedError("it has no ONNX translation with these arguments")
         return stock(*args, **kwargs)
 
     return function
@@ -124,12 +124,12 @@ def _translate(program: ExportedProgram, opset: int) -> ir.Model:
 
 
 def _is_complex(node: torch.fx.Node) -> bool:
-    """The exporter holds these as pairs of floats, and has translations of its own for them."""
+    """The exporter stores complex tensors as pairs of floats, and translates them itself."""
     return isinstance(value := node.meta.get("val"), torch.Tensor) and value.is_complex()
 
 
 def _origin(node: torch.fx.Node) -> SourceLocation:
-    """A node that a pass inserted takes the place of its reader."""
+    """A node that a pass inserted gets the source location of its first consumer."""
     while LOCATION not in node.meta.get("custom", {}):
         if not node.users:
             return SourceLocation("", None)
@@ -143,7 +143,7 @@ def _refusal(error: ConversionError) -> InputError:
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next
     assert trace is not None
-    node = trace.tb_frame.f_locals["node"]  # the exporter's loop names it only in prose
+    node = trace.tb_frame.f_locals["node"]  # the error names the node only in its text
     root: BaseException = error
     while root.__cause__ is not None:
         root = root.__cause__
@@ -156,7 +156,7 @@ def _refusal(error: ConversionError) -> InputError:
 
 
 def _name_sizes(model: ir.Model, program: ExportedProgram, symbols: Mapping[Any, str]) -> None:
-    """`batch`, `K*batch`, `height` and `width` keep a meaning; other sizes get a mere name."""
+    """Names dynamic sizes `batch`, `K*batch`, `height` or `width`, and any other `size_N`."""
     names: dict[str, int | str] = {}
     for node in program.graph.nodes if symbols else ():
         held = node.meta.get("val")

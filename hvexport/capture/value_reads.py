@@ -37,7 +37,7 @@ _OF_THE_REST = {"new_tensor", "new_full", "full_like"}
 _REPORTS = {"print", "warn", "warning", "error", "info", "debug"}
 
 Line = tuple[CodeType, int]
-"""A function, and an instruction in it."""
+"""A function's code, and the bytecode offset of an instruction in it."""
 
 
 @dataclass(frozen=True)

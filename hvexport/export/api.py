@@ -81,7 +81,7 @@ def export_onnx(model: ModelName, output: Output, given: dict[str, Any]) -> Expo
     """Writes `model` as ONNX, once the file has matched it on ONNX Runtime and OpenVINO.
 
     `model` is an `nn.Module`, or a name as on the command line. With a `target`, the file is for
-    that one alone. Raises `InputError` or `CheckFailed`, and then leaves `output` as it was.
+    that target only. Raises `InputError` or `CheckFailed`, and then leaves `output` as it was.
     """
     options = options_from(ExportOptions, given)
     target, uint8_input = options.target, options.uint8_input
@@ -110,7 +110,7 @@ def export_onnx(model: ModelName, output: Output, given: dict[str, Any]) -> Expo
         notes.append(f"verified on {len(images)} of the given images too")
     if not source.trained:
         notes.append(
-            "untrained: the file is good for measuring speed, and its answers mean nothing"
+            "untrained: the file is good for measuring speed, but its outputs are meaningless"
         )
     if portable.captured.keeps_batch:
         notes.append("squeeze() with no axis keeps the batch axis here, at batch 1 too")
@@ -126,7 +126,7 @@ def export_onnx(model: ModelName, output: Output, given: dict[str, Any]) -> Expo
 
 
 def _open_images(source: Source, images: SampleSource) -> Samples:
-    """For verification alone, in which synthetic values can stand in for the other inputs."""
+    """The images are only used to verify, so the model's other inputs can be synthetic."""
     others = source.sample(TRACING_SEED + 1, batch=1)
     return open_samples(images, source.inputs, source.preprocessing, source.labels, others)
 
@@ -154,7 +154,7 @@ def _default_path(source: Source, target: str | None, uint8_input: bool) -> Path
     path = Path(f"{default_stem(source, target, uint8_input)}.onnx")
     if path.exists():
         with path.open("rb") as file:
-            if PRODUCER.encode() not in file.read(32):  # the producer's name opens an ONNX file
+            if PRODUCER.encode() not in file.read(32):  # ONNX files start with the producer
                 raise InputError(f"{path} exists, and hvexport did not write it: give -o")
     return path
 
@@ -162,7 +162,7 @@ def _default_path(source: Source, target: str | None, uint8_input: bool) -> Path
 def _specialised(
     portable: Portable, target: Target | None, input_format: InputFormat, file: Path
 ) -> tuple[ir.Model, GraphReport]:
-    """Lowers the graph for the target, gives it its camera input, and verifies it again."""
+    """Lowers the graph for the target, adds any uint8 input, and verifies it again."""
     lowered, trials = portable.model.clone(), input_format.trials(portable.trials)
     if target is not None:
         log.info("lowering for %s", target.name)

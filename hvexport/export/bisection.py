@@ -1,4 +1,4 @@
-"""Which stage of an export, and which line of the model, is at fault when parity fails."""
+"""Pass bisection: finds the export stage and the model's line that cause a parity failure."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from hvexport.sources.source import Source
 
 
 class RewriteError(Exception):
-    """Carries a rewrite that is at fault, and how."""
+    """A rewrite raised an exception or changed the outputs. `fault` describes how."""
 
     def __init__(self, step: Rewrite, fault: str) -> None:
         self.step, self.fault = step, fault
@@ -48,7 +48,7 @@ def bisect_passes(
     trials: Trials,
     budget: Budget,
 ) -> Exception:
-    """Finds the stage after the last graph that was right."""
+    """Finds the last graph that was right, and returns an error that names the stage after it."""
     assert failed.trial is not None
     if source.onnx_path is not None and (kind := _reduced_precision(captured.model)):
         return InputError(
@@ -58,7 +58,7 @@ def bisect_passes(
         )
     log.info("parity failed: looking for the cause")
     target, trial, tolerance = failed.target, failed.trial, budget.fp32_error
-    telling = trials.only(trial, *(other for other in trials.held[:3] if other is not trial))
+    few_trials = trials.only(trial, *(other for other in trials.held[:3] if other is not trial))
     history, model = [], captured.model
     for step in steps:
         after = model.clone()
@@ -67,7 +67,7 @@ def bisect_passes(
             model = after
 
     for before, step in reversed(history):
-        if check(target, file_bytes(before), telling, budget).failure is None:
+        if check(target, file_bytes(before), few_trials, budget).failure is None:
 
             def stage(copy: ir.Model, step: Rewrite = step) -> ir.Model:
                 apply_pass(copy, step)
@@ -83,7 +83,7 @@ def bisect_passes(
 
 
 def _reduced_precision(model: ir.Model) -> str | None:
-    """Weights that are only stored in fewer bits do not count."""
+    """Says whether the graph computes in INT8 or 16 bits. Compressed weights do not count."""
     computed = [n for n in model.graph.all_nodes() if any(constant(v) is None for v in operands(n))]
     if any(re.search("Quantize|^QLinear|^QGemm|Integer", node.op_type) for node in computed):
         return "quantized already"
@@ -108,11 +108,12 @@ def _capture_fault(
         return check(failed.target, content, trials.only(alone), budget).failure is None
 
     right = next(filter(passes, others), None)
-    # A fault may need some rare input, which a large batch is only likelier to hold.
+    # A large batch may fail only because it holds a rare input that shows the bug. The batch size
+    # is the cause only if each of its samples passes alone.
     if (
         right is None
         or right.sizes == trial.sizes
-        or not all(map(passes, _singly(source, trial, trials)))
+        or not all(map(passes, _single_samples(source, trial, trials)))
     ):
         return CheckFailed(f"stage capture: {fault}")
     axes = [name for name, size in trial.sizes.items() if size != right.sizes[name]]
@@ -122,7 +123,7 @@ def _capture_fault(
     return InputError(f"the {' and '.join(axes)} cannot be dynamic: {cause}{fault}. {hint}")
 
 
-def _singly(source: Source, trial: Trial, trials: Trials) -> Iterator[Trial]:
+def _single_samples(source: Source, trial: Trial, trials: Trials) -> Iterator[Trial]:
     """Each sample of a trial that differs from the usual one only in its batch size."""
     usual = trials.held[0].sizes
     if trial.sizes == usual or trial.sizes | {"batch": usual.get("batch", 0)} != usual:

@@ -1,4 +1,4 @@
-"""A tensor in a few numbers, by which it can be compared with another."""
+"""Summarises a tensor in a few numbers, from which its distance to another can be estimated."""
 
 import base64
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 class Fingerprint:
     """A tensor's values, given seeded signs and summed into a few bins (a count sketch).
 
-    Every value is in a bin, and two sketches lie about as far apart as their tensors do.
+    Every value counts, and two fingerprints are about as far apart as their tensors are.
     """
 
     norm: float
@@ -50,8 +50,8 @@ class Fingerprint:
 class OutputFingerprint:
     """An output over several inputs, measured as `OutputError` measures it.
 
-    Each channel is divided by its deviation before it is sketched. An integer is replaced by a
-    point on a circle, so that the distance tells the share of values that differ.
+    Each channel is divided by its deviation before it is binned. An integer is replaced by a
+    point on a circle, so that the distance estimates the fraction of values that differ.
     """
 
     axis: int
@@ -73,7 +73,7 @@ class OutputFingerprint:
         return cls(axis, scales, cls(axis, scales, [])._bins(outputs))
 
     def error(self, outputs: Sequence[Array]) -> float:
-        """An estimate of the error of `outputs` against those that were sketched."""
+        """An estimate of the error of `outputs` against those that gave this fingerprint."""
         bins, count = self._bins(outputs), sum(output.size for output in outputs)
         if len(bins) != len(self.bins):
             return np.inf
@@ -94,7 +94,7 @@ class OutputFingerprint:
 
 
 def _joined(outputs: Sequence[Array]) -> Array:
-    """Outputs of different lengths, such as detections, still share their other axes."""
+    """Joins along the first axis, so that outputs may differ in length, as detections do."""
     arrays = [np.atleast_1d(output) for output in outputs]
     if len({array.shape[1:] for array in arrays}) > 1:
         arrays = [array.ravel() for array in arrays]

@@ -18,9 +18,9 @@ INPUT_KEY, FRAMES = "hvexport.input", "uint8 NHWC"
 
 @dataclass(frozen=True)
 class InputFormat:
-    """Converts graphs, inputs and trials to what the written files take.
+    """Converts graphs, inputs and trials to the input format of the written files.
 
-    Without `frames` they take floats, as the source does, and nothing changes.
+    If `frames` is None, the files take floats as the source model does, and nothing is converted.
     """
 
     frames: Preprocessing | None = None
@@ -47,7 +47,7 @@ class InputFormat:
         return feeds | {name: np.ascontiguousarray(pixels.round().clip(0, 255), np.uint8)}
 
     def trials(self, trials: Trials) -> Trials:
-        """The reference then runs on the frames as normalised, so that it sees the same pixels."""
+        """The reference gets the uint8 frames normalised, so that both see the same pixels."""
         if (preprocessing := self.frames) is None:
             return trials
 
@@ -68,7 +68,7 @@ class InputFormat:
 
 
 def _accept_frames(model: ir.Model, preprocessing: Preprocessing) -> None:
-    """Changes the first input, in place and under its own name, from float NCHW to uint8 NHWC."""
+    """Changes the first input in place from float NCHW to uint8 NHWC. It keeps its name."""
     graph, channels = model.graph, len(preprocessing.mean)
     image = graph.inputs[0]
     shape = image.shape
@@ -80,7 +80,7 @@ def _accept_frames(model: ir.Model, preprocessing: Preprocessing) -> None:
     frames = ir.val(image.name, ir.DataType.UINT8, ir.Shape([shape[i] for i in (0, 2, 3, 1)]))
     mean, std = (np.reshape(v, (-1, 1, 1)) for v in (preprocessing.mean, preprocessing.std))
     emit = Emitter(graph[0])
-    pixels = emit("Cast", frames, to=int(ir.DataType.FLOAT))  # all that TensorRT allows on uint8
+    pixels = emit("Cast", frames, to=int(ir.DataType.FLOAT))  # TensorRT can only Cast a uint8
     planes = emit("Transpose", pixels, perm=[0, 3, 1, 2])
     image.replace_all_uses_with(emit("Add", emit("Mul", planes, 1 / (255 * std)), -mean / std))
     graph.inputs[0] = frames

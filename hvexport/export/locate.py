@@ -1,7 +1,8 @@
 """Names the first PyTorch module whose output differs between two graphs.
 
-Module outputs are pinned as graph outputs, which every stage keeps by name. A pin can stop the very
-fusion that is at fault, so the search starts with the innermost modules and pins ever fewer.
+Module outputs are pinned: added to the graph's outputs, whose names every stage keeps. That can
+prevent the very fusion that is wrong, so the search starts with the innermost modules and then
+pins fewer and fewer values.
 """
 
 import re
@@ -27,7 +28,7 @@ def first_divergence(
     target: str = REFERENCE_RUNTIME,
     settings: Mapping[str, Any] | None = None,
 ) -> SourceLocation | None:
-    """Where `failing`, run on `target`, first strays from `reference` on ONNX Runtime.
+    """Where `failing`, run on `target`, first differs from `reference` on ONNX Runtime.
 
     For the precision and back-end stages: the two graphs' values are matched by name.
     """
@@ -80,7 +81,7 @@ def _search(
 
 
 def _module_outputs(graph: ir.Graph, depth: int | None) -> dict[ir.Value, SourceLocation]:
-    """In order, the float values that leave a module of that depth; for None, that leave a line."""
+    """The float outputs of each module at `depth`, in order. For None, of each source line."""
 
     def location(node: ir.Node) -> SourceLocation:
         found = location_of(node)

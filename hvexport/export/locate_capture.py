@@ -1,7 +1,7 @@
-"""Names the first line of a PyTorch model whose result the captured graph does not have.
+"""Finds the first line of a PyTorch model whose result is missing from the captured graph.
 
-The model is run as it is, since a trace that took another branch agrees with itself. Results are
-matched to the graph's values by their contents, so nothing depends on how either side names them.
+The model runs eagerly, since a second trace would take the same wrong branch as the first. Results
+are matched to the graph's values by their fingerprints, so their names do not matter.
 """
 
 import sys
@@ -75,7 +75,7 @@ def divergence_in_capture(
     with torch.no_grad(), recorder:
         outputs = source.forward(list(tensors.values()))
 
-    # Back from the outputs, through wrong results only: a result that nothing needs is no fault.
+    # Walk back from the outputs through wrong results only, since an unused result does no harm.
     pending = [recorder.results[t] for t in outputs.values() if t in recorder.results]
     seen, wrong = set(), []
     while pending:

@@ -1,4 +1,4 @@
-"""What an ONNX file says about itself."""
+"""The metadata that hvexport writes into an ONNX file."""
 
 import json
 

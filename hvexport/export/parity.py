@@ -24,7 +24,7 @@ class Parity:
     failure: str | None = None
     trial: Trial | None = None
     undecided: Sequence[str] = ()
-    """The outputs that were mostly near ties in every trial, and so were hardly compared."""
+    """Outputs that could hardly be compared, because in every trial most values were near ties."""
 
 
 def check(target: str, model: Path | bytes, trials: Trials, budget: Budget) -> Parity:
@@ -36,8 +36,10 @@ def check(target: str, model: Path | bytes, trials: Trials, budget: Budget) -> P
 
 
 def check_session(target: str, session: Session, trials: Trials, budget: Budget) -> Parity:
-    """Each trial must pass by itself, and all of them together: a channel's deviation may show
-    only from one sample to the next."""
+    """The trials must pass both one by one and pooled.
+
+    Pooling matters because it may take several samples to measure a channel's deviation.
+    """
     worst, trial, together = 0.0, trials.held[0], Comparison(trials.task)
     least_tied: dict[str, float] = {}
     try:

@@ -40,7 +40,7 @@ class GraphReport:
     after: GraphStatistics
     errors: dict[str, float]  # the worst relative error on each target
     verified_at: list[str]
-    skipped: dict[str, str] = field(default_factory=dict)  # a faulty rewrite of ours -> its fault
+    skipped: dict[str, str] = field(default_factory=dict)  # a rewrite that was left out -> why
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Portable:
         return [*self.source.notes, *self.captured.notes, *self.trials.notes]
 
     def unoptimized(self) -> "Portable":
-        """The same trace with no speed rewrite, verified in its turn."""
+        """The unoptimized export: the same trace with no speed rewrite, also verified."""
         speed = {step.name for step in pipeline() if step.optional and step.name != "simplify"}
         runtimes = list(self.report.errors)
         return _optimise(
@@ -67,7 +67,7 @@ class Portable:
         )
 
     def reference(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """`source.run`, but with the batch axis kept where `squeeze()` would take it."""
+        """`source.run`, but with the batch axis kept where `squeeze()` would remove it."""
         return self.trials.reference(dict(feeds))
 
 
@@ -81,8 +81,8 @@ def make_portable(
 ) -> Portable:
     """Captures, rewrites and verifies. `file` is where the graph is saved to be verified.
 
-    It is verified on each of `runtimes`, with synthetic inputs,
-    and on the first `most_images` of `images`.
+    It is verified on each of `runtimes`, with synthetic inputs and the first `most_images` of
+    `images`.
     """
     budget = budget or Budget()
     log.info("capturing %s", source.name)
@@ -103,7 +103,10 @@ def make_portable(
 def _better_trace(
     captured_at: Callable[[Size | None], tuple[Capture, Trials]], size: Size, budget: Budget
 ) -> tuple[Capture, Trials]:
-    """A trace holds one side of each `if` on the size, so it may matter which size is traced."""
+    """Traces at `size`, or at the model's own size if that trace is wrong.
+
+    A trace holds only one branch of each `if` on the size, so the traced size can matter.
+    """
     with suppress(InputError):
         captured, trials = captured_at(size)
         synthetic = trials.only(*trials.held)
@@ -147,7 +150,7 @@ def _optimise(
         errors = {result.target: result.error for result in results}
         if undecided := [name for result in results for name in result.undecided]:
             raise nothing_found(
-                f"the output {undecided[0]} rests on near ties for every input tried"
+                f"the output {undecided[0]} depends on near ties for every input tried"
             )
         before, after = GraphStatistics.of(captured.model), GraphStatistics.of(model)
         report = GraphReport(_summed(applied), before, after, errors, trials.shapes, skipped)

@@ -12,19 +12,19 @@ from hvexport.sources.sampling import Size
 from hvexport.sources.source import Source
 
 Sizes = dict[str, int]
-"""Batch, height and width, as far as they are dynamic."""
+"""Those of batch, height and width that are dynamic."""
 
 BATCHES = (1, 2, 5)
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
 _ENLARGEMENTS = ((2, 2), (3, 3), (1, 3), (2.7, 1.3))
-# Global attention needs memory by the square of the area, so large sizes are enlarged less.
+# Global attention's memory grows with the square of the area, so large sizes are enlarged less.
 _MOST_PIXELS = 1 << 21
 _MOST_PIXELS_FOR_A_BRANCH, _LARGEST_BATCH_FOR_A_BRANCH = 1 << 22, 256
 _SIZES_TRIED = 4  # for one condition, as the model itself may refuse a size
 
 
 def size_step(source: Source) -> Size:
-    """The least amount by which the source lets its height and its width grow."""
+    """The smallest step by which the source model's input height and width can grow."""
     height, width = own_size(source)
     for step in (*((n, n) for n in _STEPS if n < min(height, width)), (height, width)):
         # Rounding lets some models take one odd size by chance, so several must work.
@@ -50,15 +50,15 @@ def unremarkable_size(source: Source, step: Size) -> Size:
 def other_sizes(usual: Sizes, step: Size) -> list[Sizes]:
     """Sizes near the usual one, smaller ones, and up to three times as large in either shape."""
     height, width = usual["height"], usual["width"]
-    moves = [(1, 1), (1, 2), (3, 0), (0, 5), (-1, -1), (-(height // step[0] // 2), 1)]
+    offsets = [(1, 1), (1, 2), (3, 0), (0, 5), (-1, -1), (-(height // step[0] // 2), 1)]
     for taller, wider in _ENLARGEMENTS:
         excess = max(math.sqrt(taller * wider * height * width / _MOST_PIXELS), 1)
         more = (max(factor / excess - 1, 0.25 * (factor > 1)) for factor in (taller, wider))
-        moves.append(
+        offsets.append(
             (math.ceil(next(more) * height / step[0]), math.ceil(next(more) * width / step[1]))
         )
     plans = [
-        usual | {"height": height + i * step[0], "width": width + j * step[1]} for i, j in moves
+        usual | {"height": height + i * step[0], "width": width + j * step[1]} for i, j in offsets
     ]
     return [plan for plan in plans if min(plan.values()) > 0]
 
@@ -69,10 +69,10 @@ def cross_conditions(
     step: Size | None,
     add_trial: Callable[[Sizes], bool],
 ) -> list[str]:
-    """Adds a trial on each side of each condition that the trace assumed, where none is yet.
+    """Makes sure that each condition that the trace assumed is true in a trial, and false in one.
 
     `add_trial` extends `verified`, unless the model refuses that size. Returns a note for each
-    branch of the model's code whose other side is too large to try.
+    branch of the model's code that only an input too large to try would take.
     """
     usual, notes = verified[0], []
     for condition in sorted(conditions, key=lambda condition: not condition.in_python):
@@ -81,7 +81,7 @@ def cross_conditions(
         for side in (False, True):
             if any(condition.holds(usual | sizes) == side for sizes in verified):
                 continue
-            plans = (p for p in _plans(condition, usual, step) if condition.holds(p) == side)
+            plans = (p for p in _nearby_sizes(condition, usual, step) if condition.holds(p) == side)
             for _, plan in zip(range(_SIZES_TRIED), plans, strict=False):
                 if not _is_affordable(plan, usual):
                     size = ", ".join(f"{axis} {plan[axis]}" for axis in sorted(condition.axes))
@@ -92,14 +92,14 @@ def cross_conditions(
     return notes
 
 
-def _plans(condition: Condition, usual: Sizes, step: Size | None) -> Iterator[Sizes]:
+def _nearby_sizes(condition: Condition, usual: Sizes, step: Size | None) -> Iterator[Sizes]:
     """Sizes that differ from `usual` along the condition's axes, the nearest first."""
     if "batch" in condition.axes and condition.in_python:
         yield from (usual | {"batch": batch} for batch in range(1, MAX_BATCH + 1))
     if step is None or condition.axes == {"batch"}:
         return
     height, width = usual["height"], usual["width"]
-    # The conditions within operators are about broadcasting and strides, which settle early.
+    # Conditions inside operators concern broadcasting and strides, so a narrow search is enough.
     low, high = (1, MAX_SIDE) if condition.in_python else (min(height, width) // 8, 0)
     high = high or min(4 * max(height, width), math.isqrt(_MOST_PIXELS))
     if height != width:

@@ -1,4 +1,7 @@
-"""The inputs on which an export is verified: never the traced ones, and of every kind and size."""
+"""Trials: the inputs on which an export is verified, each with the reference's outputs.
+
+They cover every kind of input and a range of sizes, and are never the inputs that were traced.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -41,7 +44,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Trials:
-    """`held` stay in memory. `streamed` gives the trials on users' images, which may be many."""
+    """`held` trials stay in memory. Those on the user's images may be many, so are `streamed`."""
 
     held: Sequence[Trial]
     reference: Run
@@ -64,7 +67,7 @@ class Trials:
 
 
 def reference(source: Source, captured: Capture, feeds: Mapping[str, Array]) -> Feeds:
-    """The source's outputs, with the batch axis kept where `squeeze()` would take it."""
+    """The source's outputs, with the batch axis kept where `squeeze()` would remove it."""
     batched = [spec.name for spec in source.inputs if spec.batched]
     if not captured.keeps_batch or not batched or len(feeds[batched[0]]) != 1:
         return run_source(source, dict(feeds))
@@ -79,7 +82,7 @@ def reference(source: Source, captured: Capture, feeds: Mapping[str, Array]) -> 
 
 
 def real_inputs(source: Source, images: Samples | None) -> Iterator[Feeds]:
-    """The example arguments, unless they only show a shape, and then the user's images."""
+    """Yields the example arguments, unless they are constant placeholders, then the images."""
     examples = source.sampler.examples
     if examples and all(examples[spec.name].shape == spec.shape for spec in source.inputs):
         first = examples[source.inputs[0].name]
@@ -136,19 +139,19 @@ def make_trials(
                 flatten_image(boxed[name], source.preprocessing, letterbox=True)
                 yield Trial(boxed, run(boxed), usual, REAL)
 
-    notes += _require_findings(source, captured, held, real_trials(None))
+    notes += _require_informative_outputs(source, captured, held, real_trials(None))
     sorts = any(
         n.op_type in ("TopK", "NonMaxSuppression") for n in captured.model.graph.all_nodes()
     )
     return Trials(held, run, source.task, real_trials, notes, sorts)
 
 
-def _require_findings(
+def _require_informative_outputs(
     source: Source, captured: Capture, held: list[Trial], real: Iterable[Trial]
 ) -> list[str]:
-    """Outputs that are empty, or all one value, match whatever the graph computes.
+    """Adds real inputs to `held` until the outputs are neither empty nor all one value.
 
-    Adds real inputs to `held` until that is no longer so, and returns a note or raises if it stays.
+    Such outputs would match almost any graph. If no input helps, this raises or returns a note.
     """
     declared = zip(source.outputs, captured.model.graph.outputs, strict=True)
     never_filled = {name for name, value in declared if 0 in (value.shape or ())}

@@ -1,4 +1,4 @@
-"""A hidden folder beside a destination, in which its next version is made."""
+"""A hidden folder beside a destination, in which its next version is written."""
 
 import shutil
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ from filelock import FileLock, Timeout
 from hvexport.runtime.progress import log
 
 ASIDE = "old"
-"""Where the earlier version waits while it is swapped out."""
+"""The subfolder that holds the previous version during a swap."""
 _SUFFIX = ".hvexport-staging"
 
 
 @contextmanager
 def workspace(destination: Path) -> Iterator[Path]:
-    """A second writer of the same destination waits. What killed runs left beside it is removed."""
+    """Waits for any other writer of `destination`, and removes folders left by killed runs."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     for stale in destination.parent.glob(f".*{_SUFFIX}"):
         owner = stale.with_name(stale.name[1 : -len(_SUFFIX)])
@@ -56,6 +56,6 @@ def _exclusive(destination: Path, wait: bool) -> Iterator[None]:
 
 def _clear(destination: Path) -> None:
     work = _folder(destination)
-    if (work / ASIDE).exists() and not destination.exists():  # a swap stopped half way
+    if (work / ASIDE).exists() and not destination.exists():  # a swap was interrupted
         (work / ASIDE).rename(destination)
     shutil.rmtree(work, ignore_errors=True)

@@ -29,12 +29,14 @@ def check(
     junit: PathName | None = None,
     summary: PathName | None = None,
 ) -> CheckReport:
-    """Checks each recipe, or each in a folder, against its baseline; `update` writes those anew.
+    """Checks each recipe, or each in a folder, against its baseline, which `update` rewrites.
 
     `shard` is `I/N`, counted from 1. Markdown is appended to `summary`. A recipe that fails or
     cannot be used raises nothing: see `CheckReport.passed`.
     """
-    paths = _share(_find([recipes] if isinstance(recipes, str | os.PathLike) else recipes), shard)
+    paths = _in_shard(
+        _find([recipes] if isinstance(recipes, str | os.PathLike) else recipes), shard
+    )
     if junit:
         check_replaceable(Path(junit))
     results = []
@@ -55,7 +57,7 @@ def check(
 
 
 def _find(names: Sequence[PathName]) -> list[Path]:
-    """Sorted, so that every job of a CI matrix deals them out alike."""
+    """Sorted, so that all jobs of a CI matrix agree on the shards."""
     paths: list[Path] = []
     for path in map(Path, names):
         paths += path.glob("*.toml") if path.is_dir() else [path]
@@ -66,7 +68,7 @@ def _find(names: Sequence[PathName]) -> list[Path]:
     return sorted({path.resolve(): path for path in paths}.values(), key=Path.as_posix)
 
 
-def _share(paths: list[Path], shard: str | None) -> list[Path]:
+def _in_shard(paths: list[Path], shard: str | None) -> list[Path]:
     if shard is None:
         return paths
     match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", shard)
@@ -76,9 +78,9 @@ def _share(paths: list[Path], shard: str | None) -> list[Path]:
 
 
 def _check_apart(path: Path, update: bool) -> RecipeResult:
-    """In a process of its own: a crash in a runtime, or running out of memory, ends only that."""
+    """A crash in a runtime, or running out of memory, then ends only this recipe's check."""
     try:
-        read_recipe(path)  # a misspelt key need not wait for torch to load
+        read_recipe(path)  # reports a misspelt key without waiting for torch to load
     except (InputError, OSError) as fault:
         return RecipeResult(str(path), error=str(fault), bad_input=True)
     flags = ["--update"] * update + ["--quiet"] * (not log.isEnabledFor(logging.INFO))
@@ -89,7 +91,7 @@ def _check_apart(path: Path, update: bool) -> RecipeResult:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": scratch},
         )
     try:
-        # What a user's code prints as the process ends comes after the result.
+        # The user's code may print more after the result, as the process exits.
         answer, _ = json.JSONDecoder().raw_decode(done.stdout.decode(errors="replace"))
     except ValueError:
         how = f"signal {-done.returncode}" if done.returncode < 0 else f"status {done.returncode}"

@@ -1,4 +1,4 @@
-"""Baselines: the few figures of a build that a later build is held to."""
+"""Baselines: the metrics of a build against which later builds are checked."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -33,7 +33,7 @@ class Graph:
 
 @dataclass
 class CandidateMetrics:
-    """One candidate's. One that missed the budget has a reason, and only its tuning."""
+    """A candidate that missed the budget has only `tuning` and `rejected`."""
 
     tuning: dict[str, Any]
     rejected: str | None = None
@@ -43,7 +43,7 @@ class CandidateMetrics:
     int8_share: float | None = None
     float_layers: list[str] | None = None
     speedup: float | None = None
-    """Over the plain export, in the same race."""
+    """Over the unoptimized export, in the same interleaved benchmark."""
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Baseline:
     outputs: dict[str, str]
     values: dict[str, Fingerprint]
     probe: Fingerprint
-    """Of the seeded input that gave `values`."""
+    """The fingerprint of the seeded input that gave `values`."""
     portable: Graph
     candidates: dict[str, CandidateMetrics] = field(default_factory=dict)
     preprocessing: str | None = None
@@ -71,7 +71,7 @@ class Baseline:
 
 
 def describe_bundle(bundle: Bundle) -> Baseline:
-    """All but the speed-ups, which may take more than one build to settle."""
+    """The bundle's baseline without the speed-ups, which may take a second build to measure."""
     manifest, feeds, outputs = bundle.manifest, bundle.samples()[0][0], seeded_outputs(bundle)
     others = {name: own for name, own in outputs.items() if name not in manifest.task.scores}
     return Baseline(
@@ -100,7 +100,7 @@ def describe_bundle(bundle: Bundle) -> Baseline:
 
 
 def seeded_outputs(bundle: Bundle) -> dict[str, list[Array]]:
-    """The source model's outputs for the seeded noise that opens a bundle's stored inputs."""
+    """The source model's outputs for the seeded noise at the start of the stored inputs."""
     samples = bundle.samples()[:STORED_NOISE]
     return {name: [outputs[name] for _, outputs in samples] for name in samples[0][1]}
 
@@ -120,7 +120,7 @@ def read_baseline(path: Path) -> Baseline:
     try:
         return from_json(Baseline, BASELINE_FORMAT.read(path), str(path))
     except InputError as error:
-        raise InputError(f"{error}; to write it anew, {hint}") from error
+        raise InputError(f"{error}; to rewrite it, {hint}") from error
 
 
 def write_baseline(baseline: Baseline, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""How a build differs from its baseline, in everything but time."""
+"""How a build differs from its baseline, in everything but latency."""
 
 import math
 from collections import Counter
@@ -31,7 +31,7 @@ def differences(
         yield Difference("weights", f"the weights' hash changed: {hashes}", fails=False)
     yield from _growth("model.onnx", old.portable, new.portable, recipe.tolerances)
     same_kernels = old.machine.instruction_sets == new.machine.instruction_sets
-    # A baseline of version 1 measured every output as it did class scores.
+    # A version 1 baseline measured the error of every output as if it held class scores.
     same_measure = old.labels is not None or not new.channel_values
     for key in old.candidates | new.candidates:
         before, after = old.candidates.get(key), new.candidates.get(key)
@@ -46,7 +46,7 @@ def differences(
         elif after.rejected is not None:
             yield Difference("parity", f"{key}: {after.rejected}", fails=before.rejected is None)
         elif before.graph is None or after.graph is None:
-            yield Difference("parity", f"{key} now holds the budget", fails=False)
+            yield Difference("parity", f"{key} now meets the budget", fails=False)
         else:
             yield from _growth(key, before.graph, after.graph, recipe.tolerances)
             yield from _fallbacks(key, before, after)
@@ -113,7 +113,7 @@ def _values(old: Baseline, new: Baseline, outputs: Outputs, recipe: Recipe) -> I
             yield Difference("outputs", text, fails=False)
             continue
         if not moved <= limit:
-            text = f"{name} moved by {moved:.2g} of its stored size, over {limit:g}"
+            text = f"{name} moved by {moved:.2g} relative to the baseline, over {limit:g}"
             yield Difference("outputs", f"{text}; the weights {weights}")
 
 
@@ -132,11 +132,11 @@ def _growth(key: str, old: Graph, new: Graph, tolerances: Tolerances) -> Iterato
 def _fallbacks(key: str, old: CandidateMetrics, new: CandidateMetrics) -> Iterator[Difference]:
     fallen = list(Counter(new.float_layers) - Counter(old.float_layers))
     before, after = old.int8_share or 0, new.int8_share or 0
-    # The share also shows a layer that the quantizer no longer sees as one.
+    # The share also catches a layer that the quantizer no longer recognises at all.
     if fallen or after < before - _SHARE_ROUNDING:
         names = ", ".join(fallen[:_LAYERS_SHOWN]) or "some layers"
         more = f" and {len(fallen) - _LAYERS_SHOWN} more" * (len(fallen) > _LAYERS_SHOWN)
-        share = f"{before:.1%} -> {after:.1%} of multiply-adds in INT8"
+        share = f"{before:.1%} -> {after:.1%} of MACs in INT8"
         yield Difference("int8", f"{key}: {names}{more} fell back to float; {share}")
 
 

@@ -1,4 +1,4 @@
-"""What `check` found, as JUnit XML: one test case a recipe."""
+"""What `check` found, as JUnit XML: one test case per recipe."""
 
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -10,7 +10,7 @@ from hvexport.runtime.text import printable
 
 
 def check_replaceable(path: Path) -> None:
-    """`--junit models/*.toml` must not cost a recipe."""
+    """`--junit models/*.toml` must not overwrite a recipe."""
     if path.exists():
         with path.open("rb") as file:
             start = file.read(1024)

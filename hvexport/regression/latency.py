@@ -1,4 +1,7 @@
-"""The latency gate. It compares speed-ups over the plain export in one race, never milliseconds."""
+"""The latency gate. It compares speed-ups over the unoptimized export, never milliseconds.
+
+Both sides of a speed-up are timed in the same interleaved benchmark.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -9,7 +12,7 @@ from hvexport.runtime.bundle.manifest import Manifest
 from hvexport.runtime.progress import log
 
 BENCHMARK_RUNS = 3
-"""A loss must show in this many races, each with sessions of its own."""
+"""A slowdown must show in this many benchmark runs, each with fresh sessions."""
 
 
 Speedups = dict[str, Speedup]
@@ -25,7 +28,7 @@ def speedups(manifest: Manifest) -> Speedups:
 
 
 def settled_speedups(measured: Speedups, measure_again: Callable[[], Speedups]) -> dict[str, float]:
-    """The figures for a baseline. They err low, since a lucky one would fail every later check."""
+    """The speed-ups to record. They err low, since a lucky one would fail every later check."""
     if any(speedup.high > speedup.low * (1 + NOISY) for speedup in measured.values()):
         log.info("the timing was noisy: building again")
         again = measure_again()
@@ -46,7 +49,8 @@ def latency_differences(
     same_cpu = same_kernels and (old.machine.cpu, old.threads) == (new.machine.cpu, new.threads)
     if measured and not same_cpu:
         timed = f"the baseline was timed on another CPU or thread count ({old.machine})"
-        yield Difference("latency", f"{timed}, so the plain export is the mark", fails=False)
+        text = f"{timed}, so candidates only have to keep up with the unoptimized export"
+        yield Difference("latency", text, fails=False)
     floors = {}
     for key, metrics in old.candidates.items():
         if metrics.speedup is None or key not in measured:
@@ -69,6 +73,6 @@ def latency_differences(
     for key, best in lost.items():
         yield Difference(
             "latency",
-            f"{key}: {old.candidates[key].speedup:.2f}x -> {best:.2f}x the speed of the plain "
-            f"export, under {floors[key]:.2f}x in each of {BENCHMARK_RUNS} races",
+            f"{key}: {old.candidates[key].speedup:.2f}x -> {best:.2f}x the speed of the "
+            f"unoptimized export, under {floors[key]:.2f}x in each of {BENCHMARK_RUNS} runs",
         )

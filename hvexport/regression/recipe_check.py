@@ -26,12 +26,12 @@ from hvexport.runtime.errors import CheckFailed, InputError
 
 _NOT_CHECKED = {
     "simulated": "was not run on a GPU: its accuracy is simulated, and its latency unchecked",
-    "unchecked": "has no photos to be judged on, so its accuracy is unchecked: give val",
+    "unchecked": "has no validation images, so its accuracy is unchecked: give val",
 }
 
 
 def check_recipe(path: str | os.PathLike[str], update: bool = False) -> RecipeResult:
-    """Builds the recipe and compares it with its baseline, or with `update` writes that anew.
+    """Builds the recipe and compares it with its baseline, or with `update` rewrites the baseline.
 
     Raises `InputError` where the recipe, its baseline or its model cannot be used.
     """

@@ -9,7 +9,7 @@ from hvexport.runtime.text import printable
 
 @dataclass(frozen=True)
 class Difference:
-    """One that does not fail is a note: a gain, or something that could not be checked."""
+    """With `fails` false it is a note: an improvement, or something that was not checked."""
 
     cause: str
     text: str
@@ -54,11 +54,11 @@ class RecipeResult:
             lines.append(f"packages changed since the baseline: {', '.join(changes)}")
         if self.speedups:
             metrics = (f"{key} {speedup:.2f}x" for key, speedup in self.speedups.items())
-            lines.append(f"speed over the plain export: {', '.join(metrics)}")
+            lines.append(f"speed-up over the unoptimized export: {', '.join(metrics)}")
         return lines + [f"wrote {self.wrote}"] * bool(self.wrote)
 
     def __str__(self) -> str:
-        # Every line starts with a mark, since CI runners obey a line that starts with `::`.
+        # Every line gets a prefix, since CI runners take a line that starts with `::` as a command.
         lines = [f"{self.status}  {self.recipe}", *(f"  - {line}" for line in self.details())]
         return "\n".join(printable(line).replace("\n", "\n  | ") for line in lines)
 
@@ -78,7 +78,9 @@ class CheckReport:
 
     def __str__(self) -> str:
         changed = any(item.cause != "parity" for result in self.recipes for item in result.failures)
-        hint = ". If a change is meant, run again with --update and commit the baseline" * changed
+        hint = (
+            ". If a change is intended, run again with --update and commit the baseline" * changed
+        )
         return "\n".join([*map(str, self.recipes), self.tally + hint])
 
     def markdown(self) -> str:

@@ -17,7 +17,7 @@ from hvexport.options.parsers import DTYPES
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tensor_spec import Feeds, InputSpec
 
-# torch.export takes an axis of size 1 for a constant.
+# torch.export treats an axis of size 1 as constant.
 TRACED_DYNAMIC_BATCH = 2
 MAX_INPUT_VALUES = 1 << 27
 
@@ -37,7 +37,7 @@ def arguments_for(module: nn.Module, options: ModelOptions, size: tuple[int, int
 
 
 def _parameters(module: nn.Module) -> list[inspect.Parameter]:
-    """The parameters of `forward` that have a name of their own."""
+    """The parameters of `forward`, without `*args` and `**kwargs`."""
     if isinstance(module, torch.jit.ScriptModule):
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         return [
@@ -125,7 +125,10 @@ def _input_name(path: Sequence[Any], positional: Sequence[str]) -> str:
 
 
 def _channels(module: nn.Module) -> int:
-    """Grey and multispectral models show in their stem. A wider first layer is taken for RGB."""
+    """The first convolution's input channels, which tell a grey or multispectral model.
+
+    Assumes RGB if any convolution takes 3 channels, or if the first takes more than 16.
+    """
     stems = [m.in_channels for m in module.modules() if isinstance(m, nn.Conv2d)]
     return 3 if not stems or 3 in stems or stems[0] > 16 else stems[0]
 
@@ -133,7 +136,7 @@ def _channels(module: nn.Module) -> int:
 def with_batch(inputs: Sequence[InputSpec], options: ModelOptions) -> tuple[InputSpec, ...]:
     """The batch is the first axis of the first image, and of each input that starts with that size.
 
-    It becomes `--batch`, if that was given.
+    Its size is set to `--batch`, if that was given.
     """
     if len({spec.name for spec in inputs}) < len(inputs):
         raise InputError("each --input needs a name of its own")

@@ -74,7 +74,7 @@ def _import(where: str, cleanup: ExitStack) -> ModuleType:
 
 @contextmanager
 def _importable(folders: list[Path]) -> Iterator[None]:
-    """Afterwards, forget what came from `folders`: the next project has its own `models`."""
+    """Unloads the modules from `folders` on exit, since another project may reuse their names."""
     before, arguments = set(sys.modules), sys.argv
     new_folders = [folder for folder in folders if str(folder) not in sys.path]
     sys.path[:0] = map(str, folders)
@@ -96,5 +96,5 @@ def _importable(folders: list[Path]) -> Iterator[None]:
 
 def _lies_in(name: str, folders: list[Path]) -> bool:
     spec = getattr(sys.modules[name], "__spec__", None)
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
-    return any(place and Path(place).parent in folders for place in places)
+    paths = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    return any(path and Path(path).parent in folders for path in paths)

@@ -1,4 +1,4 @@
-"""An `nn.Module` that the user made, lent to the export and then put back as it was."""
+"""The user's own `nn.Module`, which is changed for the export and restored afterwards."""
 
 import copy
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def load_instance(
         module = module.module
     module = getattr(module, "_orig_mod", module)
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        with torch.no_grad():  # a copy, since its tensors live in C++ and cannot be lent
+        with torch.no_grad():  # copied, since its tensors live in C++ and cannot be swapped
             module = copy.deepcopy(module).to("cpu", torch.float32).eval()
     else:
         cleanup.enter_context(_borrowed(module))
@@ -47,7 +47,7 @@ def load_instance(
 
 @contextmanager
 def _borrowed(module: nn.Module) -> Iterator[None]:
-    """Lend `module` in eval mode with FP32 copies of its tensors on the CPU, then put all back.
+    """Puts `module` in eval mode with FP32 CPU copies of its tensors, and restores it on exit.
 
     A deep copy would not do: hooks and closures in it would still refer to the original.
     """

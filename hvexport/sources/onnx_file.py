@@ -1,4 +1,4 @@
-"""An existing ONNX file as a source, and the metadata by which our files describe themselves."""
+"""An existing ONNX file as a source, and the metadata keys of the files that hvexport writes."""
 
 import hashlib
 import json

@@ -11,7 +11,7 @@ from hvexport.runtime.errors import InputError
 
 
 def flatten_outputs(result: Any) -> dict[str, Tensor]:
-    """The tensors in what `forward` returned, in order, named by where they stand in it.
+    """The tensors in what `forward` returned, in order, named by their position in it.
 
     A lone tensor is `output`, items of a tuple or list are `output_0` and on, and keys and fields
     keep their names: `{"maps": [a, b]}` gives `maps_0` and `maps_1`. Other values are left out.

@@ -1,4 +1,4 @@
-"""A reference model's name to its `nn.Module`."""
+"""Creates a reference model from its name."""
 
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ def create_model(
 
 
 def reference_model(entry: Entry, options: ModelOptions) -> tuple[ReferenceModel, str | None]:
-    """The model, and a line on which weights it has if they are trained."""
+    """The model, and a note on where its weights came from, or None if it is untrained."""
     family = _FAMILIES[entry.family]
     checkpoint = _checkpoint(entry, options)
     classes = checkpoint.classes(family.classifier_name) if checkpoint else None

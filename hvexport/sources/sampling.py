@@ -45,10 +45,11 @@ class Sampler:
     def flat(
         self, seed: int, batch: int | None, preprocessing: Preprocessing | None
     ) -> list[Feeds]:
-        """Noise never has two equal neighbours, an exact zero or a wholly masked window. These do.
+        """Inputs with what noise lacks: equal neighbours, exact zeros and fully masked windows.
 
         The first sample is letterboxed, with a black and a white patch. The second is padded with
-        zeros at the bottom and right. Masks are solid over those borders, and then all over.
+        zeros at the bottom and right. A mask has one value in its last half and the other value
+        elsewhere, and two more samples fill it with each value.
         """
         has_masks = any(self._mask_values(spec) is not None for spec in self.inputs)
         samples = []
@@ -111,7 +112,7 @@ class Sampler:
         return np.array([0, 1], spec.dtype) if plane and spec is not self.inputs[0] else None
 
     def _has_example(self, spec: InputSpec) -> bool:
-        """An example of all zeros or all ones only shows a shape."""
+        """An example of all zeros or all ones does not count: it is a placeholder for a shape."""
         if self.examples is None:
             return False
         example = self._example(spec)

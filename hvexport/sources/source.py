@@ -36,7 +36,7 @@ Forward = Callable[[Sequence[torch.Tensor]], dict[str, torch.Tensor]]
 
 
 class ForwardError(InputError):
-    """The module was made, and fails on its input."""
+    """The module was created, but its `forward` fails on the input."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
         onnx_path=None,
         inputs=inputs,
         outputs=tuple(outputs),
-        options=_settled(options, inputs),
+        options=_with_actual_batch(options, inputs),
         preprocessing=preprocessing,
         task=task,
         labels=_labels(loaded.labels, task.label_count, options),
@@ -162,7 +162,7 @@ def _first_run(
 
 
 def _working_size(run: Run, sampler: Sampler) -> str | None:
-    """The first that the model accepts of some sizes near the one that failed, and usual ones."""
+    """A size that the model accepts. Tries sizes near the one that failed, then common ones."""
     height, width = sampler.inputs[0].shape[2:]
     nearby = [(-(-height // step) * step, -(-width // step) * step) for step in (32, 64, 224)]
     usual = [(side, side) for side in (224, 256, 384, 128, 64, 32, 28)]
@@ -189,7 +189,7 @@ def _onnx_source(path: Path, options: ModelOptions) -> Source:
         onnx_path=path,
         inputs=file.inputs,
         outputs=tuple(outputs),
-        options=_settled(options, file.inputs),
+        options=_with_actual_batch(options, file.inputs),
         preprocessing=_preprocessing(file.preprocessing, file.inputs, options),
         task=task,
         labels=_labels(file.labels, task.label_count, options),
@@ -201,7 +201,7 @@ def _onnx_source(path: Path, options: ModelOptions) -> Source:
     )
 
 
-def _settled(options: ModelOptions, inputs: Sequence[InputSpec]) -> ModelOptions:
+def _with_actual_batch(options: ModelOptions, inputs: Sequence[InputSpec]) -> ModelOptions:
     """`--input` or an ONNX file may have set the batch."""
     return options if options.batch == "dynamic" else replace(options, batch=batch_size(inputs))
 

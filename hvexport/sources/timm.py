@@ -22,7 +22,7 @@ from hvexport.sources.user_errors import describe_error
 def timm_model(
     name: str, options: ModelOptions
 ) -> tuple[nn.Module, str | None, tuple[str, ...] | None]:
-    """The model, a line on which weights it has if they are trained, and its class names."""
+    """The model, a note on where its weights came from (None if untrained), and class names."""
     config = _config(name)
     args = dict(options.args)
     if options.size and config.get("fixed_input_size"):
@@ -100,7 +100,7 @@ def _features_of(classifier: nn.Module, name: str, args: dict[str, Any]) -> nn.M
 
 
 def _channels_first(backbone: nn.Module) -> nn.Module:
-    """Swin and its kin return NHWC maps; `--features` gives NCHW for every model."""
+    """Models such as Swin return NHWC feature maps, but `--features` always gives NCHW."""
     if getattr(backbone, "output_fmt", "NCHW") == "NHWC":
         backbone.register_forward_hook(lambda _, __, maps: [m.permute(0, 3, 1, 2) for m in maps])
     return backbone

@@ -1,4 +1,4 @@
-"""Seeded weights under which every layer shows in the output.
+"""Seeded weights with which every layer affects the output.
 
 Training initialisations hide export faults: zeroed norms and tiny layer scales switch whole blocks
 off, and activations fade or explode with depth. These weights keep each layer's output near 1.
@@ -26,7 +26,7 @@ def seeded() -> Iterator[None]:
 
 @torch.no_grad()
 def seed_weights(model: nn.Module, run: Callable[[], object]) -> None:
-    """Overwrite the weights of `model`, in eval mode, which `run` calls once on an example."""
+    """Overwrites the weights of `model`, which is in eval mode. `run` calls it on one example."""
     # In eval mode BatchNorm corrects nothing, so a deep stack of SiLUs and gates with no other norm
     # explodes on a brighter image. Larger shifts and gentler gates hold it steady.
     damped = not any(isinstance(m, nn.LayerNorm | nn.GroupNorm) for m in model.modules())
@@ -43,7 +43,8 @@ def seed_weights(model: nn.Module, run: Callable[[], object]) -> None:
         if damped and output.shape[2:] == (1, 1):
             size *= 5
         elif isinstance(layer, nn.Linear):
-            # Never up: padded windows look quiet, and sharper attention magnifies rounding.
+            # Never scale up: padded windows make the output look small, and sharper attention
+            # magnifies rounding errors.
             size = max(size, 1)
         # Coarse steps, so that another CPU's rounding still gives the very same weights.
         factor: float = 2 ** (-round(2 * math.log2(size)) / 2)

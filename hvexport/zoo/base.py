@@ -6,7 +6,7 @@ from hvexport.runtime.errors import InputError
 
 
 class ReferenceModel(nn.Module):
-    """A classifier that returns its four NCHW stage maps instead when `features_only` is set."""
+    """A classifier. With `features_only`, it returns the NCHW feature maps of its four stages."""
 
     classifier_name: str
     size_multiple: int

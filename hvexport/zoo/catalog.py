@@ -9,7 +9,7 @@ from hvexport.runtime.errors import InputError
 
 @dataclass(frozen=True)
 class Entry:
-    """`parameters` is for 1000 classes; `published_top1` is the authors' figure on ImageNet."""
+    """`parameters` is for 1000 classes; `published_top1` is the authors' accuracy on ImageNet."""
 
     name: str
     family: str

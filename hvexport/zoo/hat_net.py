@@ -1,4 +1,4 @@
-"""HAT-Net (Liu et al., 2024, arXiv 2106.03180): attend in grids, then to a pooled map.
+"""HAT-Net (Liu et al., 2024, arXiv 2106.03180): grid attention, then pooled global attention.
 
 Everything is NCHW. Module names are those of the authors' checkpoints.
 """
@@ -120,11 +120,11 @@ class HATNet(ReferenceModel):
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
         entries = (self.patch_embed, self.ds2, self.ds3, self.ds4)
-        maps = []
+        feature_maps = []
         for entry, blocks in zip(entries, self.blocks, strict=True):
             x = blocks(entry(x))
-            maps.append(x)
+            feature_maps.append(x)
         if self.features_only:
-            return maps
+            return feature_maps
         logits: Tensor = self.classifier(functional.adaptive_avg_pool2d(x, 1))
         return logits

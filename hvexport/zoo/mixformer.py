@@ -89,7 +89,7 @@ class MixingAttention(nn.Module):
         self.proj = nn.Linear(dim, dim)
 
     def forward(self, x: Tensor, height: int, width: int) -> Tensor:
-        """Mix the windows (B * windows, 49, C) of a padded `height` x `width` map."""
+        """Mix the windows (B * windows, 49, C) of a padded `height` x `width` feature map."""
         heads, head_size, tokens = self.heads, self.head_size, WINDOW**2
         attn = self.proj_attn_norm(self.proj_attn(x))
         conv = windows_to_nchw(self.proj_cnn_norm(self.proj_cnn(x)), height, width)
@@ -165,7 +165,7 @@ class Stage(nn.Module):
             )
 
     def forward(self, x: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
-        """The stage's NCHW map, and the tokens for what follows."""
+        """The stage's NCHW feature map, and the tokens for the next stage."""
         for block in self.blocks:
             x = block(x, height, width)
         features = tokens_to_map(x, height, width)
@@ -193,12 +193,12 @@ class MixFormer(ReferenceModel):
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
         height, width = x.shape[2] // 4, x.shape[3] // 4
         x = self.patch_embed(x)
-        maps = []
+        feature_maps = []
         for stage in self.layers:
             features, x = stage(x, height, width)
-            maps.append(features)
+            feature_maps.append(features)
             height, width = height // 2, width // 2
         if self.features_only:
-            return maps
+            return feature_maps
         logits: Tensor = self.head(functional.gelu(self.last_proj(self.norm(x))).mean(1))
         return logits

@@ -1,4 +1,4 @@
-"""TransCNN (Liu et al., 2021, arXiv 2106.03180v2), in the form of Kunhong Yu's PyTorch version.
+"""TransCNN (Liu et al., 2021, arXiv 2106.03180v2), following Kunhong Yu's PyTorch version.
 
 Hierarchical attention: attend in small grids, pool, attend again, then upsample and add.
 Module names are those of that version's checkpoints.
@@ -152,14 +152,14 @@ class TransCNN(ReferenceModel):
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
         x = self.conv(x)
-        maps = []
+        feature_maps = []
         for stage in self.stages:
             *blocks, downsample = stage.children()
             for block in blocks:
                 x = block(x)
-            maps.append(x)
+            feature_maps.append(x)
             x = downsample(x)
         if self.features_only:
-            return maps
+            return feature_maps
         logits: Tensor = self.cls(functional.adaptive_avg_pool2d(x, 1).flatten(1))
         return logits

@@ -11,7 +11,7 @@ import torch
 
 from hvexport.capture.torch_internals import add_traced_node, torch_dtype_to_onnx_dtype
 
-Size = int | ir.Value  # a value is an int64 scalar that only the running graph knows
+Size = int | ir.Value  # an `ir.Value` is an int64 scalar known only at run time
 
 # A translation takes a Call and the operator's arguments, all by position, defaults filled in.
 # It returns None to leave the call to the stock translation.
@@ -51,7 +51,7 @@ class Call:
         )
 
     def const(self, data: Any) -> ir.Value:
-        """Floats take the type of the result."""
+        """A Constant node. Float data is cast to the dtype of the call's result."""
         array = np.asarray(data, order="C")
         if array.dtype.kind == "f":
             result = self.result if isinstance(self.result, torch.Tensor) else self.result[0]

@@ -12,7 +12,7 @@ from hvexport.capture.torch_internals import torch_dtype_to_onnx_dtype
 @translates("atan2", "arctan2")
 def angle(op: Call, y: ir.Value, x: ir.Value) -> ir.Value:
     def is_negative(value: ir.Value) -> ir.Value:
-        """By the sign bit, so that -0.0 is negative too."""
+        """Tests the sign bit, so that -0.0 is negative too."""
         return op("Less", op("Add", value, op("Div", 1.0, value)), 0.0)
 
     y, x = _promoted(op, [y, x])

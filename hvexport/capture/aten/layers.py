@@ -1,4 +1,4 @@
-"""Linear, convolution, norms and attention, in the plain forms that the rewrites look for."""
+"""Linear, convolution, norms and attention, as the simple patterns that the rewrites match."""
 
 import math
 from collections.abc import Sequence
@@ -91,7 +91,7 @@ def layer_norm(
 def group_norm(
     op: Call, x: ir.Value, groups: int, weight: Optional, bias: Optional, epsilon: float, _: bool
 ) -> ir.Value:
-    """The form that other exporters write, so that one rewrite serves them all."""
+    """Emits the same pattern as other exporters do, so that one rewrite handles them all."""
     y = op("Reshape", x, [0, groups, -1])
     y = op("InstanceNormalization", y, np.ones(groups), np.zeros(groups), epsilon=float(epsilon))
     y = op("Reshape", y, fixed_shape(shape_of(x)) or op("Shape", x))
@@ -152,7 +152,7 @@ def attention(
     scale: float | None,
     grouped: bool,
 ) -> ir.Value | None:
-    """A query whose keys are all masked gets zeros, as in PyTorch, and no average or NaN."""
+    """A query whose keys are all masked gets zeros, as in PyTorch, not an average or NaN."""
     head, heads = shape_of(query)[-1], [shape_of(x)[-3] for x in (query, key) if grouped]
     counts = [size for size in heads if isinstance(size, int)]
     if dropout or causal or not isinstance(head, int) or counts != heads:
@@ -175,6 +175,6 @@ def attention(
 
 @translates("amax", "amin")
 def extreme_of_all(call: Call, x: ir.Value, axes: list[int], keep: bool) -> ir.Value | None:
-    """The stock translation insists on being given axes."""
+    """Reduces over all axes, which the stock translation cannot do without a list of them."""
     op_type = "ReduceMax" if "amax" in str(call.target) else "ReduceMin"
     return None if axes else call(op_type, x, keepdims=int(keep))

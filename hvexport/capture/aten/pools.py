@@ -1,4 +1,4 @@
-"""The pools that ONNX has no word for: adaptive ones, a divisor of one's own, and unpooling."""
+"""Pooling that ONNX has no operator for: adaptive pools, `divisor_override` and unpooling."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def _axes_pooled(op: Call) -> int:
 
 
 def _pool(op: Call, op_type: str, x: ir.Value, batched: bool, **attrs: Any) -> ir.Value:
-    """PyTorch's pools also take a map with no batch axis."""
+    """PyTorch's pools also take a feature map with no batch axis."""
     if batched:
         return op(op_type, x, **attrs)
     return op("Squeeze", op(op_type, op("Unsqueeze", x, [0]), **attrs), [0])
@@ -45,7 +45,7 @@ def average_pool(
     if divisor is None:
         modes = {"ceil_mode": int(ceil), "count_include_pad": int(counted)}
         return _pool(op, "AveragePool", x, batched, pads=padding * 2, **window, **modes)
-    # With all padding spelled out as zeros, every window has the same count.
+    # With explicit zero padding, every window averages the same number of values.
     after = list(map(axes.ceil_padding, padding, kernel, stride)) if ceil else padding
     if any(after):
         leading = [0] * (rank(x) - count)
@@ -54,7 +54,7 @@ def average_pool(
 
 
 def _bins(op: Call, size: Size, count: Size) -> tuple[ir.Value, ir.Value]:
-    """Where each adaptive window starts and ends, as columns that the running graph computes."""
+    """Where each adaptive window starts and ends, as columns computed at run time."""
     steps = op("Unsqueeze", op("Range", 0, count, 1), [1])
     scaled = op("Mul", steps, size)
     ends = op("Div", op("Add", scaled, op("Sub", op("Add", size, count), 1)), count)
@@ -94,8 +94,8 @@ def adaptive_average(op: Call, x: ir.Value, output_size: Sequence[Size]) -> ir.V
             y = axes.resample(op, y, axis, inside / (ends - starts))
             continue
         first, last = _bins(op, size, count)
-        places = op("Range", 0, size, 1)
-        members = op("And", op("GreaterOrEqual", places, first), op("Less", places, last))
+        indices = op("Range", 0, size, 1)
+        members = op("And", op("GreaterOrEqual", indices, first), op("Less", indices, last))
         weights = op("Div", op("CastLike", members, x), op("CastLike", op("Sub", last, first), x))
         order = list(range(rank(x)))
         order[axis], order[-2] = order[-2], order[axis]
@@ -104,7 +104,7 @@ def adaptive_average(op: Call, x: ir.Value, output_size: Sequence[Size]) -> ir.V
 
 
 def _adaptive_table(op: Call, size: Size, count: Size) -> Array | ir.Value:
-    """Each window's indices. A short window repeats its last."""
+    """Each window's indices. A shorter window is padded by repeating its last index."""
     if isinstance(size, int) and isinstance(count, int):
         starts, ends = _known_bins(size, count)
         return np.asarray(np.minimum(starts + np.arange((ends - starts).max()), ends - 1))
@@ -120,13 +120,13 @@ def adaptive_max(op: Call, x: ir.Value, output_size: Sequence[Size]) -> list[ir.
     pooled = range(-len(wanted), 0)
     sizes = [op.size(x, axis) for axis in pooled]
     tables = [_adaptive_table(op, *pair) for pair in zip(sizes, wanted, strict=True)]
-    maxima, places = axes.window_argmax(op, x, op.vector(sizes), tables)
+    maxima, indices = axes.window_argmax(op, x, op.vector(sizes), tables)
     if all(isinstance(count, int) and count == 1 for count in wanted):
         maxima = op("ReduceMax", x, list(pooled), keepdims=1)
     elif kernel := _even_kernel(op, x, wanted):
         batched = rank(x) == len(wanted) + 2
         maxima = _pool(op, "MaxPool", x, batched, kernel_shape=kernel, strides=kernel)
-    return [maxima, places]
+    return [maxima, indices]
 
 
 @translates(*_names("max_pool{}d_with_indices"))
@@ -151,11 +151,13 @@ def max_pool_with_indices(
 
 @translates("max_unpool2d", "max_unpool3d")
 def max_unpool(
-    op: Call, x: ir.Value, places: ir.Value, output_size: Sequence[Size], *_: Any
+    op: Call, x: ir.Value, indices: ir.Value, output_size: Sequence[Size], *_: Any
 ) -> ir.Value:
     kept = rank(x) - len(output_size)
     shape = op("Concat", op("Shape", x, end=kept), op.vector(output_size), axis=0)
     flat = [0] * kept + [-1]
     zeros = op("Reshape", op("Expand", 0.0, shape), flat)
-    spread = op("ScatterElements", zeros, *(op("Reshape", v, flat) for v in (places, x)), axis=kept)
+    spread = op(
+        "ScatterElements", zeros, *(op("Reshape", v, flat) for v in (indices, x)), axis=kept
+    )
     return op("Reshape", spread, shape)

@@ -1,7 +1,7 @@
 """`interpolate`, in every mode.
 
-The ordinary forms stay one Resize. For the rest, runtimes round and weigh in ways of their own,
-so the weights along each axis are read off PyTorch itself, by resizing an identity matrix.
+The common cases become one Resize. In the rest, runtimes differ in their rounding and weights, so
+the weights along each axis are taken from PyTorch itself, by resizing an identity matrix.
 """
 
 from collections.abc import Sequence
@@ -43,7 +43,8 @@ def _spans(op: Call, x: ir.Value, scales: Sequence[float] | None) -> list[Span] 
 
 
 def _weights(op: Call, spans: list[Span], probed: Span, *corners: bool) -> Array:
-    # PyTorch copies where no axis changes size, so each other axis must change if it really does.
+    # PyTorch just copies the input if no axis changes size, so in the probe each other axis must
+    # change size if it does in the real call.
     others = [Span(s.axis, 2, 4, 2.0) if s.old != s.new else Span(s.axis, 2, 2, 1.0) for s in spans]
     others[probed.axis] = probed
     shape = [probed.old if span is probed else 1 for span in others]
@@ -101,10 +102,10 @@ def nearest(
             assert sizes is not None
             new = op("Cast", sizes[i], to=single)
             step = op("Div", length, new)
-        places = op("Cast", op("Range", 0, op("Cast", new, to=ir.DataType.INT64), 1), to=single)
+        positions = op("Cast", op("Range", 0, op("Cast", new, to=ir.DataType.INT64), 1), to=single)
         if "exact" in op.target.name():
-            places = op("Add", places, op("Cast", 0.5, to=single))
-        index = op("Cast", op("Floor", op("Mul", places, step)), to=ir.DataType.INT64)
+            positions = op("Add", positions, op("Cast", 0.5, to=single))
+        index = op("Cast", op("Floor", op("Mul", positions, step)), to=ir.DataType.INT64)
         y = op("Gather", y, op("Min", index, op("Sub", old, 1)), axis=i + 2)
     return y
 

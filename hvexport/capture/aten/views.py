@@ -1,4 +1,4 @@
-"""Operators that only rename or cut a tensor, with constant shapes wherever the trace has them."""
+"""Operators that only reshape, cast or slice, with constant shapes where the trace has them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def reshape(op: Call, x: ir.Value, sizes: Sequence[Size]) -> ir.Value | None:
 
 @translates("squeeze", "squeeze.dim", "squeeze.dims")
 def squeeze(op: Call, x: ir.Value, dims: int | Sequence[int] | None = None) -> ir.Value:
-    """Only axes that are always 1 go: a dynamic batch stays, even when it is 1."""
+    """Removes only axes of static size 1. A dynamic batch axis stays, even when it is 1."""
     named = range(rank(x)) if dims is None else per_axis(dims, 1)
     axes = [axis for axis in named if rank(x) and shape_of(x)[axis] == 1]
     if not axes:

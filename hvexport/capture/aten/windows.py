@@ -49,7 +49,7 @@ def roll(op: Call, x: ir.Value, shifts: Sequence[Size], dims: Sequence[int]) -> 
 
 
 def _windows(op: Call, x: ir.Value, axis: int, size: int, table: Array) -> ir.Value:
-    """The windows along `axis`, laid end to end. Those that tile it are there already."""
+    """The windows along `axis`, end to end. Windows that tile the axis exactly need no Gather."""
     if np.array_equal(table.ravel(), np.arange(size)):
         return x
     return op("Gather", x, table.ravel(), axis=axis)

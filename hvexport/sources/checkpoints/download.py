@@ -22,7 +22,7 @@ def cache_folder() -> Path:
 
 
 def fetch_checkpoint(url: str, sha256: str | None = None) -> Checkpoint:
-    """Only a whole, readable checkpoint ever appears in the cache under its own name.
+    """Reads a checkpoint from the cache, which a download enters only if whole and readable.
 
     A download must match `sha256`, if that is known. The checksum of what arrived is kept beside
     the file, and each later use checks it.
@@ -35,7 +35,7 @@ def fetch_checkpoint(url: str, sha256: str | None = None) -> Checkpoint:
             with FileLock(f"{path}.lock"):
                 if not path.exists():
                     _download(url, sha256, path, checksum)
-        except (OSError, ValueError) as error:  # pooch raises the latter for another checksum
+        except (OSError, ValueError) as error:  # pooch raises ValueError for a wrong checksum
             raise InputError(
                 f"cannot download {url} ({error}): try again, or fetch the file yourself and "
                 "give it to --weights"
@@ -61,6 +61,6 @@ def _download(url: str, sha256: str | None, path: Path, checksum: Path) -> None:
         try:
             read_checkpoint(fetched)
         except InputError as error:
-            raise OSError("what arrived is not a whole checkpoint") from error
+            raise OSError("the download is not a whole checkpoint") from error
         checksum.write_text(pooch.file_hash(str(fetched)))
         fetched.replace(path)

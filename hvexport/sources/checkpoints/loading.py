@@ -1,4 +1,4 @@
-"""Put a checkpoint's tensors into a model, strictly: parity cannot see a weight that was missed."""
+"""Loads a checkpoint into a model strictly, since no parity check can detect a missed weight."""
 
 import re
 from collections import Counter
@@ -121,7 +121,7 @@ def _check_fit(
 
 
 def check_finite(model: nn.Module) -> None:
-    """Refuse NaN anywhere, and infinity in what was learned: a mask may hold it by design."""
+    """Refuses NaN anywhere, and infinity in weights and running statistics. Masks may hold it."""
     learned = {name for name, _ in model.named_parameters()}
     broken = [
         name

@@ -88,7 +88,7 @@ def _read(path: Path) -> Any:
                 )
         elif _LEGACY_MAGIC not in head:
             return unpickle.load(file)
-        # Our unpickler is as closed as `weights_only`, which refuses most training checkpoints.
+        # Our unpickler is as safe as `weights_only`, which refuses most training checkpoints.
         return torch.load(file, map_location="cpu", pickle_module=unpickle, weights_only=False)
 
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-# Never run either way, but a file that names these is an attack, and its owner should know.
+# Nothing is ever run, but a file that names these is an attack, and the user should be told.
 _HOSTILE_MODULES = {"os", "posix", "nt", "subprocess", "sys", "shutil", "runpy", "socket"}
 _HOSTILE_BUILTINS = {"eval", "exec", "open", "__import__"}
 
@@ -32,7 +32,7 @@ class HostilePickle(pickle.UnpicklingError):
 
 
 class Record(dict[Any, Any]):
-    """Stands for an object of class `origin`, and keeps what the file would have given it."""
+    """A placeholder for an object of class `origin`, which keeps its arguments and state."""
 
     origin = ""
     args: tuple[Any, ...] = ()
