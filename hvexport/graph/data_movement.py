@@ -1,7 +1,7 @@
-"""Following data, and figures about data, through operators that only move it.
+"""Traces data, and per-element values such as channel scales, through data-movement ops.
 
-A *pattern* says something about each element of a tensor, such as the scale of its channel. It
-is an array that broadcasts to the tensor's shape for one sample.
+A *pattern* is an array that gives each element of a tensor a value, such as the scale of its
+channel. It broadcasts to the tensor's shape at batch size 1.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ SHUFFLES = ("Reshape", "Transpose")
 
 
 def is_data_movement(node: ir.Node) -> bool:
-    """Whether `moved` knows `node`."""
+    """Whether `node` is a data-movement op of known shapes, which `moved` can evaluate."""
     if node.domain or any(dims(value) is None for value in [*operands(node), *node.outputs]):
         return False
     if node.op_type in ("Slice", "Gather"):
@@ -36,7 +36,7 @@ def is_data_movement(node: ir.Node) -> bool:
 
 
 def moved(node: ir.Node, arrays: Sequence[Array]) -> list[Array]:
-    """What `node` does to `arrays`, which stand for its data inputs at any batch size."""
+    """Evaluates `node` in NumPy on `arrays`, which replace its data inputs at any batch size."""
     array, axis = arrays[0], attribute(node, "axis", 0)
     match node.op_type:
         case "Reshape":
@@ -75,7 +75,10 @@ def compact(pattern: Array) -> Array:
 
 
 def pattern_for(value: ir.Value, array: Array, axis: int = -1) -> Array:
-    """`array`, broadcast as ONNX would or with its last axis on `axis`, as a pattern."""
+    """Reshapes `array` into a pattern for `value`, with its last axis aligned to `axis`.
+
+    The default aligns it as ONNX broadcasting does.
+    """
     shape = (*array.shape, *[1] * (-1 - axis))
     return array.reshape((1,) * (len(known_dims(value)) - len(shape)) + shape)
 
@@ -85,12 +88,12 @@ def spread(pattern: Array, value: ir.Value) -> Array:
 
 
 def carry(pattern: Array, node: ir.Node) -> Array:
-    """A pattern on the input of a Reshape or Transpose, as one on its output."""
+    """Converts a pattern for the input of a Reshape or Transpose into one for its output."""
     return compact(moved(node, [spread(pattern, operands(node)[0])])[0])
 
 
 def carry_back(pattern: Array, node: ir.Node) -> Array:
-    """A pattern on the output of a Reshape or Transpose, as one on its input."""
+    """Converts a pattern for the output of a Reshape or Transpose into one for its input."""
     if node.op_type == "Transpose":
         return pattern.transpose(np.argsort(attribute(node, "perm", range(pattern.ndim)[::-1])))
     sizes = one_sample(known_dims(node.inputs[0]))
@@ -98,21 +101,21 @@ def carry_back(pattern: Array, node: ir.Node) -> Array:
 
 
 def along(pattern: Array, axis: int, size: int) -> Array | None:
-    """The `size` figures of a pattern that varies along `axis` alone."""
+    """The pattern as a vector of length `size`, or None if it varies along any other axis."""
     if pattern.size != pattern.shape[axis]:
         return None
     return np.broadcast_to(pattern.ravel(), size)
 
 
 def unshaped(value: ir.Value) -> ir.Value:
-    """The tensor of which `value` is only another shape."""
+    """The source of `value` before any Reshapes."""
     while (node := producer(value, "Reshape")) is not None:
         value = operands(node)[0]
     return value
 
 
 def readers(value: ir.Value) -> list[ir.Node] | None:
-    """The nodes that read `value` in any shape; None if it is also an output of the model."""
+    """The consumers of `value`, looking through Reshapes. None if it is also a model output."""
     if value.is_graph_output():
         return None
     found = []
@@ -125,7 +128,7 @@ def readers(value: ir.Value) -> list[ir.Node] | None:
 
 
 def chain_into(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
-    """The reshapes and transposes that make `value` and nothing else, and what they start from."""
+    """The source and the nodes of the single-consumer Reshape/Transpose chain ending in `value`."""
     chain: list[ir.Node] = []
     while (node := producer(value, *SHUFFLES)) and is_data_movement(node) and sole_consumer(value):
         chain.insert(0, node)
@@ -134,7 +137,7 @@ def chain_into(value: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
 
 
 def chain_from(value: ir.Value) -> tuple[list[ir.Node], ir.Value]:
-    """The reshapes and transposes that alone read `value`, and what they end in."""
+    """The nodes and the output of the single-consumer Reshape/Transpose chain from `value`."""
     chain = []
     while (node := sole_consumer(value, *SHUFFLES)) and is_data_movement(node):
         chain.append(node)
@@ -143,7 +146,7 @@ def chain_from(value: ir.Value) -> tuple[list[ir.Node], ir.Value]:
 
 
 def channel_axes(start: ir.Value, chain: Sequence[ir.Node]) -> list[int] | None:
-    """Where the last axis of `start` is after each node, if the chain never cuts it apart."""
+    """The position of the last axis of `start` after each node; None if the chain splits it."""
     width = known_dims(start)[-1]
     pattern, axes = pattern_for(start, np.arange(width)), []
     for node in chain:
@@ -163,7 +166,7 @@ def channel_axes(start: ir.Value, chain: Sequence[ir.Node]) -> list[int] | None:
 
 
 def replay(emit: Emitter, start: ir.Value, chain: Sequence[ir.Node], source: ir.Value) -> ir.Value:
-    """`chain` applied to `source`, which has the rows of `start` at another width."""
+    """Applies `chain` to `source`, which has the same rows as `start` but may differ in width."""
     axes = channel_axes(start, chain)
     assert axes is not None
     rows = prod(known_dims(start)[:-1])
@@ -175,8 +178,8 @@ def replay(emit: Emitter, start: ir.Value, chain: Sequence[ir.Node], source: ir.
         if node.op_type == "Reshape":
             value = reshape(emit, value, sizes)
         else:
-            made = emit(node.op_type, value, *node.inputs[1:], **attributes(node))
-            value = shaped(made, sizes, source)
+            result = emit(node.op_type, value, *node.inputs[1:], **attributes(node))
+            value = shaped(result, sizes, source)
     return value
 
 

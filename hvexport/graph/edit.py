@@ -1,4 +1,4 @@
-"""Small steps from which every rewrite is made."""
+"""The graph queries and edits that every rewrite is built from."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from hvexport.runtime.tensor_spec import Array
 
 KEY = "hvexport.layer"
-"""Node metadata: the PyTorch parameter that a layer's weights came from."""
+"""Node metadata key: the PyTorch parameter that a layer's weights came from."""
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -29,7 +29,7 @@ def attributes(node: ir.Node) -> dict[str, Any]:
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
-    """An optional input."""
+    """The input at `index`, or None if that optional input is absent."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
@@ -39,7 +39,10 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 def nodes(graph: ir.Graph, *op_types: str) -> Iterator[ir.Node]:
-    """The standard nodes of these types that are in the graph now and still there in their turn."""
+    """Iterates over the standard-domain nodes of these types while the graph is being edited.
+
+    Nodes that are added or removed during the iteration are skipped.
+    """
     for node in list(graph):
         if node.graph is graph and node.domain == "" and node.op_type in op_types:
             yield node
@@ -51,7 +54,7 @@ def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 
 def sole_consumer(value: ir.Value, *op_types: str) -> ir.Node | None:
-    """The one node that reads `value`, if nothing else does and it is of one of these types."""
+    """The only consumer of `value`; None if it has several, or one of another type."""
     uses = list(value.uses())
     if len(uses) != 1 or value.is_graph_output():
         return None
@@ -65,8 +68,8 @@ def module_of(node: ir.Node) -> str:
 
 
 def fresh_name(graph: ir.Graph, stem: str) -> str:
-    """A name that no node or value has: `stem` and a number that this graph never gave before."""
-    # A clone inherits its parent's metadata, but must count by itself to be reproducible.
+    """A unique node or value name: `stem` and a number that this graph has not used before."""
+    # A clone inherits its parent's metadata, but needs its own counter for reproducible names.
     if graph.meta.get("serial of") is not graph:
         graph.meta["serial of"] = graph
         names = [*graph.initializers, *(value.name for value in graph.inputs)]
@@ -78,7 +81,7 @@ def fresh_name(graph: ir.Graph, stem: str) -> str:
 
 
 class Emitter:
-    """Adds nodes in front of `anchor`, as part of the same PyTorch module.
+    """Inserts nodes before `anchor`, and attributes them to the same PyTorch module.
 
     Within a Loop or an If, `names` is the outermost graph, in which new names must be unique.
     """
@@ -124,7 +127,7 @@ class Emitter:
 
 
 def quantize_and_back(emit: Emitter, value: ir.Value, levels: Sequence[Any]) -> ir.Value:
-    """A Q/DQ pair. `levels` are its step and its zero point."""
+    """Emits a Q/DQ pair. `levels` holds its scale and zero point."""
     return emit("DequantizeLinear", emit("QuantizeLinear", value, *levels), *levels)
 
 

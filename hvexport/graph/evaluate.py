@@ -1,7 +1,8 @@
-"""Running a graph that is in memory, to read any of its values.
+"""Runs an in-memory graph to read any of its intermediate values.
 
-It runs in stages. Only one stage's weights are then copied at a time, and a run that differs from
-an earlier one only near its end need not start from the beginning.
+The graph is split into stages, each with its own session. That way only one stage's weights are
+copied at a time, and a run that differs from an earlier one only near the end can skip the first
+stages.
 """
 
 from collections import Counter
@@ -18,16 +19,16 @@ from hvexport.runtime.tensor_spec import Array
 
 Feeds = Mapping[str, Array]
 
-_MOST_STAGES, _FEWEST_NODES = 12, 48
-_CAN_CROSS = tuple(map(ir.TensorType, (ir.DataType.FLOAT, ir.DataType.INT64)))
-# Fusions gain little when values are tapped.
+_MAX_STAGES, _FEWEST_NODES = 12, 48
+_BOUNDARY_TYPES = tuple(map(ir.TensorType, (ir.DataType.FLOAT, ir.DataType.INT64)))
+# Fusions gain little when intermediate values are outputs.
 _SETTINGS = {"graph_optimization_level": "ORT_DISABLE_ALL"}
 
 
 @dataclass
 class _Stage:
     nodes: list[ir.Node] = field(default_factory=list)
-    reads: dict[ir.Value, None] = field(default_factory=dict)  # a set, in a fixed order
+    reads: dict[ir.Value, None] = field(default_factory=dict)  # used as an ordered set
 
 
 class Evaluator:
@@ -42,20 +43,26 @@ class Evaluator:
         stages[0].reads |= {value: None for value in wanted if value.producer() is None}
         read_later = set[ir.Value]()
         for stage in reversed(stages):
-            made = [value for node in stage.nodes for value in node.outputs]
-            own = [*made, *(v for v in stage.reads if stage is stages[0] and not v.producer())]
-            shown = [value.name or "" for value in own if value in wanted]
-            passed_on = [value.name or "" for value in made if value in read_later]
-            if shown or passed_on:
-                self._sessions.insert(0, _open(model, stage, shown, passed_on, shapes_only))
+            produced = [value for node in stage.nodes for value in node.outputs]
+            available = [
+                *produced,
+                *(v for v in stage.reads if stage is stages[0] and not v.producer()),
+            ]
+            requested = [value.name or "" for value in available if value in wanted]
+            passed_on = [value.name or "" for value in produced if value in read_later]
+            if requested or passed_on:
+                self._sessions.insert(0, _open(model, stage, requested, passed_on, shapes_only))
                 read_later.update(stage.reads)
 
     def __call__(self, feeds: Feeds) -> list[Array]:
         return self.values(self.state(feeds))
 
     def state(self, feeds: Feeds, earlier: Feeds | None = None) -> Feeds:
-        """All that passes between the stages. `feeds` may be just those that differ from the
-        `earlier` state's, and the stages that they do not reach are then left out."""
+        """Runs the stages, and returns the requested values and all tensors passed between stages.
+
+        Given an `earlier` state, `feeds` need only hold the inputs that changed. Stages that do not
+        depend on them are skipped.
+        """
         known, changed = {**(earlier or {}), **feeds}, set(feeds)
         for session in self._sessions:
             if earlier is None or not changed.isdisjoint(session.input_names):
@@ -68,31 +75,33 @@ class Evaluator:
 
 
 def _stages(graph: ir.Graph) -> Iterator[_Stage]:
-    """Runs of nodes of about one length, cut only where all that crosses has a plain type."""
+    """Splits the graph into similar-sized stages, where only float and int64 tensors cross."""
     reads: dict[ir.Node, list[ir.Value]] = {}
-    for node in graph.all_nodes():  # those inside an If or a Loop follow it
+    for node in graph.all_nodes():  # a subgraph's nodes come right after their If or Loop
         if node.graph is graph:
-            own = reads[node] = []
-        own += [value for value in operands(node) if value.graph is graph]
-    readers = Counter(value for own in reads.values() for value in own)
-    stage, stuck = _Stage(), set[ir.Value]()
-    for node, own in reads.items():
-        if len(stage.nodes) >= max(len(reads) / _MOST_STAGES, _FEWEST_NODES) and not stuck:
+            inputs = reads[node] = []
+        inputs += [value for value in operands(node) if value.graph is graph]
+    readers = Counter(value for inputs in reads.values() for value in inputs)
+    stage, blocking = _Stage(), set[ir.Value]()
+    for node, inputs in reads.items():
+        if len(stage.nodes) >= max(len(reads) / _MAX_STAGES, _FEWEST_NODES) and not blocking:
             yield stage
             stage = _Stage()
         stage.nodes.append(node)
-        stage.reads |= dict.fromkeys(own)
-        readers.subtract(own)
-        stuck.update(value for value in node.outputs if value.type not in _CAN_CROSS)
-        stuck = {value for value in stuck if readers[value]}
+        stage.reads |= dict.fromkeys(inputs)
+        readers.subtract(inputs)
+        blocking.update(value for value in node.outputs if value.type not in _BOUNDARY_TYPES)
+        blocking = {value for value in blocking if readers[value]}
     yield stage
 
 
 def _open(
-    model: ir.Model, stage: _Stage, shown: list[str], passed_on: list[str], shapes_only: bool
+    model: ir.Model, stage: _Stage, requested: list[str], passed_on: list[str], shapes_only: bool
 ) -> Session:
     proto = onnx.ModelProto(ir_version=model.ir_version)
-    proto.opset_import.extend(onnx.helper.make_opsetid(*own) for own in model.opset_imports.items())
+    proto.opset_import.extend(
+        onnx.helper.make_opsetid(*opset) for opset in model.opset_imports.items()
+    )
     proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
     graph, inside = proto.graph, set(stage.nodes)
     for node in stage.nodes:
@@ -106,8 +115,8 @@ def _open(
                 graph.input.add(), ir.Value(name=value.name, type=value.type)
             )
     if shapes_only:
-        graph.node.extend(onnx.helper.make_node("Shape", [n], [f"{n}.shape"]) for n in shown)
-        shown = [f"{name}.shape" for name in shown]
-    outputs = dict.fromkeys([*shown, *passed_on])
+        graph.node.extend(onnx.helper.make_node("Shape", [n], [f"{n}.shape"]) for n in requested)
+        requested = [f"{name}.shape" for name in requested]
+    outputs = dict.fromkeys([*requested, *passed_on])
     graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
     return open_session("onnxruntime", proto.SerializeToString(), settings=_SETTINGS, timed=False)

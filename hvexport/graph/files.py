@@ -1,20 +1,20 @@
-"""A graph as the bytes of an ONNX file."""
+"""Serializes a graph to the bytes of an ONNX file."""
 
 import onnx_ir as ir
 
 from hvexport.runtime.errors import InputError
 
 LINE = "hvexport.line"
-"""Node metadata: where in the user's code it came from, as `file.py:12`. No folder is stored."""
+"""Node metadata key: the source location in the user's code, as `file.py:12` with no folder."""
 
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
 def file_bytes(model: ir.Model) -> bytes:
-    """The model as a self-contained file, without the source lines that the locator uses."""
+    """The model as a self-contained file, without the source locations used to locate faults."""
     tensors = (value.const_value for value in model.graph.initializers.values())
     if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_FILE:
-        raise InputError("the weights pass 2 GB, which is the most that one ONNX file can hold")
+        raise InputError("the weights exceed 2 GB, which is the most that one ONNX file can hold")
     proto = ir.to_proto(model)
     for node in proto.graph.node:
         kept = [(entry.key, entry.value) for entry in node.metadata_props if entry.key != LINE]

@@ -1,4 +1,4 @@
-"""Layers: the convolutions and Linears of a model, whichever operator carries them."""
+"""One interface to a model's convolutions and Linears, whichever ONNX operator computes them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from hvexport.graph.edit import (
 from hvexport.graph.shapes import dims, one_sample
 from hvexport.runtime.tensor_spec import Array
 
-# With fewer channels, as in an image, gathering patches costs more than the convolution.
+# With fewer channels, as in an RGB input, gathering patches costs more than the convolution.
 _MIN_PATCH_CHANNELS = 8
 
 
@@ -35,7 +35,7 @@ def is_layer(node: ir.Node) -> bool:
 
 
 def is_activation_product(node: ir.Node) -> bool:
-    """A product of two computed tensors, as in attention."""
+    """Whether `node` is a MatMul of two non-constant tensors, as in attention."""
     return node.op_type == "MatMul" and all(constant(value) is None for value in node.inputs)
 
 
@@ -118,7 +118,10 @@ class Layer:
 
     @property
     def can_be_matmul(self) -> bool:
-        """Whether layout can make it one: its patches must divide a map of known size."""
+        """Whether it is a MatMul already, or the layout pass can turn it into one.
+
+        A convolution's patches must evenly divide a feature map of known size.
+        """
         if not self.is_conv:
             return True
         sizes, (_, channels, *kernel) = dims(self.input), self.weight.shape
@@ -129,7 +132,7 @@ class Layer:
 
     @property
     def weight(self) -> Array:
-        """(outputs, inputs per group, *kernel), for a MatMul too."""
+        """The weight as (outputs, inputs per group, *kernel). A MatMul's is transposed to match."""
         stored = constant(self.node.inputs[1])
         assert stored is not None
         return stored if self.is_conv else stored.T
@@ -142,12 +145,12 @@ class Layer:
 
     @property
     def macs(self) -> int:
-        """For one sample; a size that is not known counts as one position."""
+        """MACs per sample. An output of unknown shape counts as a single position."""
         outputs = one_sample(dims(self.output) or self.weight.shape[:1])
         return prod(self.weight.shape[1:]) * prod(outputs)
 
     def per_weight(self, per_input: Array) -> Array:
-        """A figure for each input channel, shaped to broadcast against the weight."""
+        """Reshapes one value per input channel to broadcast against the weight."""
         shape = self.weight.shape
         grouped = per_input.reshape(self.groups, shape[1])
         if self.groups > 1:
@@ -183,8 +186,10 @@ class Layer:
         bias: Array,
         key: str | None = None,
     ) -> ir.Value:
-        """The output of a layer like this one, on `source`, with other weights: an array shaped
-        like `weight`, or a value from `dequantized`."""
+        """Emits a copy of this layer on `source` with new weights, and returns its output.
+
+        `weight` is an array shaped like `self.weight`, or a value from `dequantized`.
+        """
         if self.is_conv:
             attrs = attributes(self.node)
             node = emit.node("Conv", [source, weight, *[bias][: int(bias.any())]], **attrs)
@@ -196,9 +201,12 @@ class Layer:
         product = node.outputs[0]
         return emit("Add", product, bias) if bias.any() and not self.is_conv else product
 
-    def dequantized(self, emit: Emitter, whole: Array, steps: Array) -> ir.Value:
-        """Weights as the node reads them, from int8 shaped like `weight` and a step an output."""
-        stored, axis = (whole, 0) if self.is_conv else (whole.T, 1)
+    def dequantized(self, emit: Emitter, quantized: Array, steps: Array) -> ir.Value:
+        """Emits a DequantizeLinear that gives the weights in the layout that the node reads.
+
+        `quantized` is int8, shaped like `self.weight`. `steps` has one scale per output channel.
+        """
+        stored, axis = (quantized, 0) if self.is_conv else (quantized.T, 1)
         return emit("DequantizeLinear", stored, steps, np.zeros(len(steps), np.int8), axis=axis)
 
     @property
@@ -213,7 +221,7 @@ def layers(graph: ir.Graph) -> Iterator[Layer]:
 
 
 def set_constant(node: ir.Node, index: int, array: Array) -> None:
-    """Gives `node` a constant of its own; others that shared the old one keep that."""
+    """Sets an input of `node` to a new constant. Other consumers of the old one keep it."""
     old = node.inputs[index]
     node.replace_input_with(index, Emitter(node).const(array))
     if old is not None and not old.uses() and old.is_initializer() and old.name:
@@ -224,7 +232,7 @@ def set_constant(node: ir.Node, index: int, array: Array) -> None:
 
 
 def name_layers(graph: ir.Graph) -> None:
-    """Keys each Conv, Gemm and MatMul by the parameter that its weights are computed from."""
+    """Tags each Conv, Gemm and MatMul with the name of the parameter that its weights come from."""
     taken: Counter[str] = Counter()
     for node in nodes(graph, "Conv", "Gemm", "MatMul"):
         name = node.metadata_props.get(KEY) or _parameter(operands(node)[1])
@@ -234,7 +242,10 @@ def name_layers(graph: ir.Graph) -> None:
 
 
 def _parameter(value: ir.Value) -> str | None:
-    """The largest stored tensor behind `value`, if nothing but stored tensors is."""
+    """The name of the largest initializer that `value` is computed from.
+
+    None if `value` depends on anything but constants.
+    """
     stored, seen, pending = [], set[ir.Node](), [value]
     while pending:
         value = pending.pop()
@@ -247,6 +258,6 @@ def _parameter(value: ir.Value) -> str | None:
                 return None
             seen.add(node)
             pending += operands(node)
-    # Constants that our own rewrites made, such as resampling matrices, are no parameters.
+    # Constants created by our own rewrites, such as resampling matrices, are not parameters.
     stored = [v for v in stored if not (v.name or "").startswith("const_")]
     return max(stored, key=lambda v: prod(dims(v) or ())).name if stored else None

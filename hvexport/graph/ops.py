@@ -20,7 +20,7 @@ BROADCASTING = {
 
 
 def silu_of(value: ir.Value) -> ir.Node | None:
-    """The Mul of x * Sigmoid(x), if that is all that reads `value`."""
+    """The Mul node of x * Sigmoid(x), if that SiLU is the only consumer of `value`."""
     readers = {node.op_type: node for node in value.consumers()}
     if len(value.uses()) != 2 or set(readers) != {"Mul", "Sigmoid"} or value.is_graph_output():
         return None

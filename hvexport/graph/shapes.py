@@ -1,7 +1,7 @@
-"""Gives every value a shape in which the batch size is the only symbol that we compute with.
+"""Shape inference in which the batch size is the only symbolic dimension.
 
-In `dims`, a dynamic batch is the prime `BATCH`. No real size has that factor, so the rewrites
-can do plain integer arithmetic on shapes and still tell where the batch axis went.
+`dims` represents a dynamic batch as the large prime `BATCH`. No real size has that factor, so
+rewrites can do ordinary integer arithmetic on shapes and still tell where the batch axis went.
 """
 
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ def shaped(value: ir.Value, sizes: Sequence[int], like: ir.Value) -> ir.Value:
 
 
 def reshape(emit: Emitter, value: ir.Value, sizes: Sequence[int]) -> ir.Value:
-    """`value` in another shape, by at most one Reshape from its data."""
+    """Reshapes `value`, bypassing earlier Reshapes so that at most one follows the source."""
     while dims(value) != tuple(sizes):
         node = value.producer()
         if node is None or node.op_type != "Reshape":
@@ -68,7 +68,7 @@ def reshape(emit: Emitter, value: ir.Value, sizes: Sequence[int]) -> ir.Value:
 
 
 def infer_shapes(model: ir.Model) -> None:
-    """Fills in what is missing: by ONNX's rules, and where those give up by running the graph."""
+    """Infers missing shapes and types, and runs the graph where ONNX's inference cannot tell."""
     unknown: list[ir.Value] = []
     for node in model.graph:
         if any(value.type is None or dims(value) is None for value in node.outputs):
@@ -80,7 +80,7 @@ def infer_shapes(model: ir.Model) -> None:
 
 @cache
 def _evaluated(symbol: str | None) -> int:
-    """The size that `symbol` stands for; 0 unless that is a multiple of the batch."""
+    """The size that `symbol` stands for, or 0 if it is not a multiple of the batch size."""
     if symbol is None or "batch" not in symbol:
         return 0
     size = ir.SymbolicDim(symbol).evaluate({"batch": BATCH})
@@ -126,7 +126,7 @@ def _infer(node: ir.Node) -> None:
         if (shape := ir.serde.deserialize_type_proto_for_shape(result)) is None:
             continue
         inferred = [dim if isinstance(dim, int) else dim.value for dim in shape]
-        # A size such as batch - 1 or batch / 2 would otherwise pass for a fixed one.
+        # A size such as batch - 1 or batch / 2 would otherwise be mistaken for a static one.
         if batched and any(isinstance(n, int) and n > BATCH // 8 and n % BATCH for n in inferred):
             inferred = [None] * len(inferred)
         if value.shape is None or (shape.is_static() and None not in inferred):
@@ -134,7 +134,7 @@ def _infer(node: ir.Node) -> None:
 
 
 def _probe(model: ir.Model, values: list[ir.Value]) -> None:
-    """Reads shapes off runs at two batch sizes. A size set by the data stays unknown."""
+    """Finds shapes by running the graph at two batch sizes. Data-dependent sizes stay unknown."""
     unknowable = _sized_by_data(model.graph)
     values = [value for value in values if value not in unknowable]
     if not values:
@@ -168,7 +168,7 @@ def _batch_multiple(first: int, second: int) -> int | None:
 
 
 def _sized_by_data(graph: ir.Graph) -> set[ir.Value]:
-    """The values of unknown shape that the contents of an input, not just its shape, may size."""
+    """The values whose shape may depend on the contents of an input, not just on its shape."""
     from_contents: set[ir.Value] = set(graph.inputs)
     found: set[ir.Value] = set()
     for node in graph:

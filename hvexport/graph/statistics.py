@@ -1,4 +1,4 @@
-"""The counts by which a graph's growth is judged."""
+"""Graph statistics: the node count, the Transpose count and the highest tensor rank."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""A graph that waits on disk, not in memory."""
+"""A model that is kept on disk instead of in memory."""
 
 import errno
 import shutil
@@ -10,13 +10,13 @@ import onnx_ir as ir
 
 from hvexport.runtime.bundle.folder import file_hash
 
-_SMALLEST_APART = 4096  # shape inference cannot read an operand from another file
+_MIN_EXTERNAL_BYTES = 4096  # shape inference cannot read an operand stored as external data
 
 
 class TemporaryModel:
-    """An ONNX file under `scratch`, which lasts as long as this object.
+    """An ONNX file under `scratch` that is deleted when this object is garbage collected.
 
-    Its weights lie beside it, so that neither writing nor opening it makes copies of them.
+    Its weights are external data, so that neither saving nor opening it copies them.
     """
 
     def __init__(self, model: ir.Model, scratch: Path) -> None:
@@ -24,7 +24,7 @@ class TemporaryModel:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self.path = Path(folder, "draft.onnx")
         try:
-            ir.save(model, self.path, None, "weights", _SMALLEST_APART, alignment=64)
+            ir.save(model, self.path, None, "weights", _MIN_EXTERNAL_BYTES, alignment=64)
         except OSError as error:  # NumPy reports a short write without a cause
             cause = error.strerror or "No space left on device"
             raise OSError(error.errno or errno.ENOSPC, cause, str(scratch)) from error

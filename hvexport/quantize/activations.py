@@ -1,9 +1,9 @@
-"""The GELUs and SiLUs that a cheaper curve may stand in for, beside INT8 layers.
+"""Finds the GELUs and SiLUs next to INT8 layers that a cheaper approximation can replace.
 
     Linear -> Gelu    ->    Linear' -> LeakyRelu -> Add -> HardSwish -> Mul -> Add
 
-One that is small, or whose input is more than a layer's own output, is left alone. So is one that
-ends a residual branch, where nothing could absorb the curve's last scale.
+An activation is left alone if it is small, or if its input is not simply one layer's output. So is
+one that ends a residual branch, where nothing could absorb the approximation's final Mul.
 """
 
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ _MIN_SIZE = 8192
 class Approximation:
     formula: str
     coefficients: tuple[float, ...]
-    error: float = 0.0  # squared and relative, at the model's output
+    error: float = 0.0  # squared relative error at the model's output
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,16 @@ class Activation:
         return prod(one_sample(known_dims(self.input)))
 
     def imitated(self, approximation: Approximation) -> list[ir.Value]:
-        """What each step of the curve gives."""
+        """Emits the approximation, and returns the output of each of its operators."""
         emit, values = Emitter(self.last), [self.input]
-        for op, figure in steps(approximation.formula, approximation.coefficients):
+        for op, coefficient in steps(approximation.formula, approximation.coefficients):
             value = values[-1]
             if op == "SiLU":
                 value = emit("Mul", value, emit("Sigmoid", value))
             elif op == "LeakyRelu":
-                value = emit(op, value, alpha=figure)
+                value = emit(op, value, alpha=coefficient)
             else:
-                value = emit(op, value) if figure is None else emit(op, value, figure)
+                value = emit(op, value) if coefficient is None else emit(op, value, coefficient)
             values.append(value)
         return values[1:]
 
@@ -76,7 +76,7 @@ def find_activations(graph: ir.Graph) -> list[Activation]:
 def insert_approximations(
     model: ir.Model, approximations: Mapping[str, Approximation]
 ) -> list[ir.Node]:
-    """Returns the scale and shift that each starts with, which its layer can absorb."""
+    """Replaces the activations. Returns each one's leading Mul and Add, to fold into its layer."""
     leading: list[ir.Node] = []
     for activation in find_activations(model.graph):
         if activation.key in approximations:

@@ -1,8 +1,8 @@
-"""Cheap curves that can stand in for GELU and SiLU, fitted to the inputs that a layer really sees.
+"""Cheap approximations of GELU and SiLU, fitted to the inputs that each activation really sees.
 
-A curve is a chain of operators that each read only the value before, so that a runtime can append
-them all to the kernel that makes that value. Its first scale and shift cost nothing: they fold
-into that kernel's weights.
+An approximation is a chain of operators that each read only the previous value, so a runtime can
+fuse them all into the kernel that produces the input. The first Mul and Add cost nothing, because
+they fold into that kernel's weights.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ Step = tuple[str, float | None]
 
 FORMULAS: dict[str, tuple[Step, ...]] = {
     "silu": (("Mul", 1.72), ("Add", -0.02), ("SiLU", None), ("Mul", 0.585)),
-    # HardSwish is a parabola between two lines. The hinge before it draws out the left tail.
+    # HardSwish is a parabola between two lines. The LeakyRelu before it stretches the left tail.
     "hinge": (
         *(("Mul", 1.96), ("Add", 2.31), ("LeakyRelu", 0.26), ("Add", -2.32), ("HardSwish", None)),
         *(("Mul", 0.504), ("Add", 0.008)),
@@ -28,7 +28,7 @@ FORMULAS: dict[str, tuple[Step, ...]] = {
         *(("Add", -3.05), ("LeakyRelu", 0.9), ("Mul", 0.488), ("Add", 1.33)),
     ),
 }
-"""Each with the figures that suit GELU on any input, from which a fit starts."""
+"""Each formula's operators, with general-purpose GELU coefficients from which a fit starts."""
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "Add": np.add,
@@ -38,10 +38,10 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "Mul": np.multiply,
     "SiLU": lambda x, _=None: x * special.expit(x),
 }
-_STRETCH = {"Gelu": 1.0, "SiLU": 1.7}  # SiLU is close to a GELU enlarged this many times
-_BINS, _REACH, _MOST_SAMPLED = 512, 8.0, 1 << 16
+_STRETCH = {"Gelu": 1.0, "SiLU": 1.7}  # SiLU(x) is close to 1.7 * GELU(x / 1.7)
+_BINS, _REACH, _MAX_SAMPLES = 512, 8.0, 1 << 16
 _INPUTS = np.sinh((np.arange(_BINS) + 0.5) * 2 * _REACH / _BINS - _REACH)
-# Of a fit's weight, this share is spread evenly, for the inputs that other photos may bring.
+# This share of a fit's weight is spread evenly, to cover inputs that only other images produce.
 _UNSEEN_SHARE = 0.004
 _ALWAYS_COVERED = 4.0
 
@@ -49,33 +49,33 @@ _ALWAYS_COVERED = 4.0
 def count_inputs(array: Array) -> Array:
     """A histogram for `fit`, finest near zero, where the activations bend."""
     values = torch.from_numpy(array).ravel()
-    if len(values) > _MOST_SAMPLED:
+    if len(values) > _MAX_SAMPLES:
         random = torch.Generator().manual_seed(0)
-        values = values[torch.randint(len(values), (_MOST_SAMPLED,), generator=random)]
+        values = values[torch.randint(len(values), (_MAX_SAMPLES,), generator=random)]
     counts: Array = values.asinh().clamp(-_REACH, _REACH).histc(_BINS, -_REACH, _REACH).numpy()
     return counts.astype(np.float64)
 
 
 def steps(formula: str, coefficients: Sequence[float]) -> Iterator[Step]:
     remaining = iter(coefficients)
-    return ((op, None if usual is None else next(remaining)) for op, usual in FORMULAS[formula])
+    return ((op, None if default is None else next(remaining)) for op, default in FORMULAS[formula])
 
 
 def evaluate(formula: str, coefficients: Sequence[float], values: Array) -> Array:
-    for op, figure in steps(formula, coefficients):
-        values = _FUNCTIONS[op](values, figure)
+    for op, coefficient in steps(formula, coefficients):
+        values = _FUNCTIONS[op](values, coefficient)
     return values
 
 
 def lower_bounds(formula: str) -> list[float]:
     """Scales stay positive, so that they commute with quantizers."""
     return [
-        -np.inf if op == "Add" else 1e-3 for op, usual in FORMULAS[formula] if usual is not None
+        -np.inf if op == "Add" else 1e-3 for op, default in FORMULAS[formula] if default is not None
     ]
 
 
 def fit(formula: str, activation: str, counts: Array) -> tuple[float, ...]:
-    """The figures with the least squared error against `activation` on the counted inputs."""
+    """The coefficients with the least squared error against `activation` on the input histogram."""
     seen = _INPUTS[counts > 0]
     covered = (min(seen[0], -_ALWAYS_COVERED) <= _INPUTS) & (
         max(seen[-1], _ALWAYS_COVERED) >= _INPUTS
@@ -83,8 +83,8 @@ def fit(formula: str, activation: str, counts: Array) -> tuple[float, ...]:
     weights = np.sqrt(counts[covered] / counts.sum() + _UNSEEN_SHARE / covered.sum())
     inputs, stretch = _INPUTS[covered], _STRETCH[activation]
     wanted = _FUNCTIONS[activation](inputs)
-    ops, usual = zip(*(step for step in FORMULAS[formula] if step[1] is not None), strict=True)
-    start = np.array(usual)
+    ops, default = zip(*(step for step in FORMULAS[formula] if step[1] is not None), strict=True)
+    start = np.array(default)
     start[0] /= stretch
     start[len(ops) - 1 - ops[::-1].index("Mul") :] *= stretch
     found = optimize.least_squares(

@@ -1,6 +1,6 @@
-"""Which sites run in INT8 on a target, and which activations as cheaper curves.
+"""Chooses which layers run in INT8 on a target, and which activations are approximated.
 
-The error that each adds is weighed against the time that it saves.
+The error that each choice adds is weighed against the time that it saves.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,30 +12,32 @@ from hvexport.quantize.encodings import Encoding
 from hvexport.quantize.points import QuantizationPoint, total_macs
 
 MIN_SHARE = 0.85
-"""Only the budget, never a mere preference for accuracy, takes more multiply-adds out of INT8."""
+"""The first assignment does not return a layer to float if that leaves less than this share of the
+MACs in INT8. Only the fallback levels do, when the accuracy budget is missed."""
 
-_AIM = 1 / 6
-_PRICE_BELOW_AIM, _PRICE_ABOVE_AIM = 0.5, 5.0
+_ERROR_GOAL = 1 / 6
+_PENALTY_BELOW_GOAL, _PENALTY_ABOVE_GOAL = 0.5, 5.0
 
 
-def _price_of_error(strain: float) -> float:
-    """The share of the latency that it is worth to be rid of an error of `strain` budgets.
+def _error_penalty(budget_used: float) -> float:
+    """The share of latency worth giving up to remove an error; `budget_used` is error / budget.
 
-    Up to a sixth of the budget, accuracy is bought only when it is nearly free. Beyond that,
-    answers start to change, and it is worth ten times as much.
+    The penalty is quadratic. Up to a sixth of the budget it is small, so accuracy is recovered only
+    when that is nearly free. Beyond that, predictions start to change, and it grows ten times as
+    fast.
     """
-    above = max(strain**2 - _AIM**2, 0)
-    return _PRICE_BELOW_AIM * (strain**2 - above) + _PRICE_ABOVE_AIM * above
+    above = max(budget_used**2 - _ERROR_GOAL**2, 0)
+    return _PENALTY_BELOW_GOAL * (budget_used**2 - above) + _PENALTY_ABOVE_GOAL * above
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """What a target's integer kernels take, and what they gain."""
+    """What a target's integer kernels support, and how much time they save."""
 
     saving: Callable[[QuantizationPoint, Encoding], float]
-    """Nanoseconds saved against float. An estimate, so that a placement can be reproduced."""
+    """Nanoseconds saved over float. An estimate, so that assignments are reproducible."""
     activation_costs: Mapping[str, float] = field(default_factory=dict)
-    """Nanoseconds an element, for both activations and for each curve that may stand in."""
+    """Nanoseconds per element for each exact activation and each approximation worth using."""
     signed: bool = False
     quantizes_conv_outputs: bool = False
     depthwise: bool = True
@@ -44,9 +46,9 @@ class CostModel:
 
 @dataclass(frozen=True)
 class Option:
-    choice: Encoding | Approximation | None  # None is exact
+    choice: Encoding | Approximation | None  # None keeps the exact float computation
     saving: float
-    error: float  # squared and relative, at the model's output
+    error: float  # squared relative error at the model's output
 
 
 @dataclass(frozen=True)
@@ -54,25 +56,28 @@ class PrecisionAssignment:
     encodings: dict[str, Encoding]
     approximations: dict[str, Approximation]
     errors: dict[str, float]
-    """The relative error that each site adds in INT8, or would add."""
+    """The relative error that each quantization point adds in INT8, or would add if quantized."""
     share: float
 
 
 def precision_assignments(
     calibration: Calibration, cost_model: CostModel, max_error: float, depthwise: bool = True
 ) -> Iterator[PrecisionAssignment]:
-    """The placement to start from, then ever safer ones, each with half the squared error."""
+    """Yields the initial assignment, then fallback levels that each halve the squared error."""
     options = {
-        key: _options(calibration, key, cost_model)
+        key: _encoding_options(calibration, key, cost_model)
         for key, point in calibration.points.items()
         if (cost_model.depthwise and depthwise) or not point.is_depthwise
     }
     total = max(total_macs(calibration.model.graph), 1)
-    sizes = {key: calibration.points[key].macs / total for key in options}
+    mac_shares = {key: calibration.points[key].macs / total for key in options}
     for key in calibration.approximations:
-        if len(own := _approximation_options(calibration, key, cost_model)) > 1:
-            options[key] = own
-    chosen = {key: max(own[1:], key=lambda o: (o.saving, -o.error)) for key, own in options.items()}
+        if len(choices := _approximation_options(calibration, key, cost_model)) > 1:
+            options[key] = choices
+    chosen = {
+        key: max(choices[1:], key=lambda o: (o.saving, -o.error))
+        for key, choices in options.items()
+    }
 
     def squared_error() -> float:
         return sum(option.error for option in chosen.values())
@@ -85,33 +90,36 @@ def precision_assignments(
         errors = {
             key: (chosen[key] if key in encodings else min(options[key][1:], key=_error)).error
             ** 0.5
-            for key in sizes
+            for key in mac_shares
         }
         return PrecisionAssignment(
-            encodings, approximations, errors, sum(sizes[key] for key in encodings)
+            encodings, approximations, errors, sum(mac_shares[key] for key in encodings)
         )
 
     def best_step(min_share: float) -> tuple[float, str, Option] | None:
-        """The change that removes error for the least time, with that price."""
-        spare = sum(size for key, size in sizes.items() if chosen[key].choice) - min_share
+        """The change that loses the least time per unit of error removed, and that ratio."""
+        spare = (
+            sum(mac_share for key, mac_share in mac_shares.items() if chosen[key].choice)
+            - min_share
+        )
         steps = (
             ((now.saving - option.saving) / (now.error - option.error), key, option)
             for key, now in chosen.items()
             for option in options[key]
             if option.error < now.error
-            and (option.choice or key not in sizes or sizes[key] <= spare)
+            and (option.choice or key not in mac_shares or mac_shares[key] <= spare)
         )
         return min(steps, key=lambda step: step[0], default=None)
 
-    at_stake = sum(abs(option.saving) for option in chosen.values())
+    total_saving = sum(abs(option.saving) for option in chosen.values())
     while step := best_step(MIN_SHARE):
         _, key, option = step
         now = squared_error()
         before, after = (
-            _price_of_error(max(squared, 0) ** 0.5 / max(max_error, 1e-6))
+            _error_penalty(max(squared, 0) ** 0.5 / max(max_error, 1e-6))
             for squared in (now, now - chosen[key].error + option.error)
         )
-        if chosen[key].saving - option.saving > at_stake * (before - after):
+        if chosen[key].saving - option.saving > total_saving * (before - after):
             break
         chosen[key] = option
     while (current := assignment()).encodings:
@@ -134,14 +142,18 @@ def _approximation_options(
     return [
         Option(None, 0.0, 0.0),
         *(
-            Option(own, (costs[activation.kind] - costs[own.formula]) * activation.size, own.error)
-            for own in calibration.approximations[key]
-            if own.formula in costs
+            Option(
+                fitted,
+                (costs[activation.kind] - costs[fitted.formula]) * activation.size,
+                fitted.error,
+            )
+            for fitted in calibration.approximations[key]
+            if fitted.formula in costs
         ),
     ]
 
 
-def _options(calibration: Calibration, key: str, cost_model: CostModel) -> list[Option]:
+def _encoding_options(calibration: Calibration, key: str, cost_model: CostModel) -> list[Option]:
     point, summary = calibration.points[key], calibration.summaries[key]
     extra = summary.output.noise if summary.output and cost_model.quantizes_conv_outputs else 0.0
     return [

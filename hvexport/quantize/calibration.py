@@ -1,4 +1,4 @@
-"""Calibrating a graph once, for all targets."""
+"""Calibrates a graph once, for all targets."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,10 +27,10 @@ from hvexport.runtime.progress import log
 from hvexport.runtime.tensor_spec import Array
 
 _POINTS_REFINED = 12
-_WORTH_REFINING = 0.01
-# Weights of clipping to try, each with a handicap: harm from clipping is rare, so that a few
-# probes may well miss it.
-_CLIPPING = {32.0: 1.1, 2.0: 1.4, 1024.0: 1.0}
+_MIN_ERROR_TO_REFINE = 0.01
+# The clipping weights to try, each with a penalty factor on its measured error. Clipping does harm
+# only rarely, so a few probe inputs can easily miss it.
+_CLIPPING_PENALTIES = {32.0: 1.1, 2.0: 1.4, 1024.0: 1.0}
 
 
 class _Trial(NamedTuple):
@@ -41,7 +41,7 @@ class _Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Techniques:
-    """What wins accuracy back, or spends it. Each can be switched off, to measure what it gives."""
+    """Techniques that recover accuracy or trade it for speed. Each can be disabled for ablation."""
 
     ranges: Method = "error"
     equalize: bool = True
@@ -56,9 +56,9 @@ class Calibration:
     points: dict[str, QuantizationPoint]
     summaries: dict[str, Summary]
     sensitivities: dict[str, float] = field(default_factory=dict)
-    """From a site's predicted noise to the squared relative error of the model's output."""
+    """For each quantization point, the model's squared relative error per unit of its noise."""
     fallback_levels: dict[str, int] = field(default_factory=dict)
-    """For each target, how many steps towards float the budget called for."""
+    """For each target, the fallback level that was needed to meet the accuracy budget."""
     activations: dict[str, Activation] = field(default_factory=dict)
     approximations: dict[str, list[Approximation]] = field(default_factory=dict)
     moments: dict[str, Moments | None] = field(default_factory=dict)
@@ -67,8 +67,8 @@ class Calibration:
 
     def plan(self, encodings: Mapping[str, Encoding], paired: bool) -> dict[str, RoundedPoint]:
         def round_once(key: str) -> RoundedPoint:
-            if (mark := (key, encodings[key], paired)) not in self._rounded:
-                self._rounded[mark] = round_point(
+            if (cache_key := (key, encodings[key], paired)) not in self._rounded:
+                self._rounded[cache_key] = round_point(
                     self.points[key],
                     self.summaries[key],
                     encodings[key],
@@ -77,7 +77,7 @@ class Calibration:
                     self.techniques.correct_bias,
                     paired,
                 )
-            return self._rounded[mark]
+            return self._rounded[cache_key]
 
         return dict(zip(encodings, side_by_side(round_once, encodings), strict=True))
 
@@ -91,7 +91,7 @@ class Calibration:
         approximations: Mapping[str, Approximation],
         paired: bool,
     ) -> tuple[ir.Model, dict[str, Integers]]:
-        """A copy of the graph with these sites rounded, for a target to give integer kernels."""
+        """A copy of the graph with weights rounded and activations approximated, ready to lower."""
         model = self.model.clone()
         leading = insert_approximations(model, approximations)
         integers = apply_plan(model, self.plan(encodings, paired))
@@ -107,9 +107,12 @@ def calibrate(
     techniques: Techniques,
     scores: Sequence[str],
 ) -> Calibration:
-    """`batches` are read once. The first quarter of `probes` is run once for every site and
-    stand-in, to rank them, and all of them a few times for the sites that matter most. `scores`
-    names the outputs that hold class scores."""
+    """Collects statistics, chooses encodings and measures each quantization point's sensitivity.
+
+    `batches` is read once. The first quarter of `probes` is run once per quantization point and
+    activation approximation, to rank them. All of `probes` is then run a few times for the most
+    sensitive points. `scores` names the outputs that hold class scores.
+    """
     points = {point.key: point for point in find_points(model.graph)}
     calibration = Calibration(model, points, {}, techniques=techniques)
     if not points:
@@ -134,16 +137,18 @@ def calibrate(
         errors = point_errors(model, plan, probes[:count], scores)
         return {key: _Trial(errors[key], summaries[key], best[key].noise) for key in summaries}
 
-    log.info("choosing ranges for %d tensors, and ranking them", len(points))
+    log.info("choosing ranges for %d tensors, and measuring their sensitivity", len(points))
     trials = trial(points, Criterion(techniques.ranges), few)
     ranked = sorted(trials, key=lambda key: -trials[key].error)[:_POINTS_REFINED]
-    if worst := [key for key in ranked if trials[key].error > _WORTH_REFINING**2]:
+    if worst := [key for key in ranked if trials[key].error > _MIN_ERROR_TO_REFINE**2]:
         # Whether a tensor's outliers are signal or noise shows only at the model's output.
-        log.info("trying other ranges for the %d most sensitive", len(worst))
-        weights = list(_CLIPPING)[: None if techniques.ranges == "error" else 1]
+        log.info("trying other ranges for the %d most sensitive tensors", len(worst))
+        weights = list(_CLIPPING_PENALTIES)[: None if techniques.ranges == "error" else 1]
         tries = {w: trial(worst, Criterion(techniques.ranges, w), len(probes)) for w in weights}
         for key in worst:
-            _, weight = min((own[key].error * _CLIPPING[w], w) for w, own in tries.items())
+            _, weight = min(
+                (own[key].error * _CLIPPING_PENALTIES[w], w) for w, own in tries.items()
+            )
             trials[key] = tries[weight][key]
     for key, (error, summary, noise) in trials.items():
         calibration.summaries[key], calibration.sensitivities[key] = (
@@ -160,7 +165,7 @@ def _approximations(
     probes: Sequence[Feeds],
     scores: Sequence[str],
 ) -> dict[str, list[Approximation]]:
-    log.info("fitting cheaper curves to %d activations", len(activations))
+    log.info("fitting approximations to %d activations", len(activations))
     fitted = {
         own.key: [
             Approximation(formula, fit(formula, own.kind, counts[own.key]))
@@ -170,4 +175,4 @@ def _approximations(
         for own in activations
     }
     errors = approximation_errors(model, fitted, probes, scores)
-    return {key: [replace(s, error=errors[key, s]) for s in own] for key, own in fitted.items()}
+    return {key: [replace(a, error=errors[key, a]) for a in own] for key, own in fitted.items()}

@@ -1,8 +1,12 @@
-"""How each site's input is mapped to 8 bits: a shift and scale a channel, then one range.
+"""Chooses how each quantization point's input maps to 8 bits: equalization, then one range.
 
-Channel k is quantized as (x - mean[k]) / width[k] ** strength, and the weights make up for it.
-A high strength spends the levels evenly on the channels but makes the weights uneven, so the
-strength is searched for each site, on the error that both cause in the layers' output.
+Activation equalization (as in SmoothQuant) quantizes channel k as
+
+    (x - mean[k]) / width[k] ** alpha
+
+and the weights compensate. A high alpha spreads the levels evenly over the channels but makes the
+weights uneven. So alpha is searched for each point, to minimise the error that both effects cause
+in the layers' output.
 """
 
 from dataclasses import dataclass
@@ -20,14 +24,14 @@ from hvexport.quantize.statistics import Histogram, Statistics
 from hvexport.runtime.tensor_spec import Array
 
 WIDTH_STEPS = 8
-"""Widths are kept in steps of an eighth of an octave, so that a table can store one in a byte."""
+"""Channel widths are rounded to powers of 2 ** (1 / 8), so that a table stores each in a byte."""
 
 _ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
-_FEW_ROWS, _MOST_ROOM = 200, 3.0
-_NARROWEST = 2.0**-10
+_FEW_ROWS, _MAX_HEADROOM = 200, 3.0
+_MIN_WIDTH = 2.0**-10
 # Error-compensating rounding removes about this share of the weights' rounding noise.
 _WEIGHT_NOISE_LEFT = 0.5
-# Below these inputs an activation gives as good as nothing, so its input needs no levels there.
+# Below these inputs an activation's output is almost zero, so its input needs no levels there.
 _DEAD_BELOW = {"Relu": 0.0, "HardSwish": -3.0, "Gelu": -4.0, "SiLU": -9.0}
 
 
@@ -41,7 +45,7 @@ class Encoding:
 
 @dataclass(frozen=True)
 class OutputBounds:
-    """Of each output channel of a convolution, for targets whose integer kernels write 8 bits."""
+    """The bounds of each output channel of a convolution, for integer kernels that write 8 bits."""
 
     low: Array
     high: Array
@@ -50,11 +54,11 @@ class OutputBounds:
 
 @dataclass(frozen=True)
 class Summary:
-    """All that quantizing a site needs, but for the covariance that improves its rounding."""
+    """Everything needed to quantize one point, except the covariance that improves its rounding."""
 
     mean: Array
     width: Array  # of each channel, as a share of the widest
-    unsigned: list[Encoding]  # the best with and without a scale, with and without a shift
+    unsigned: list[Encoding]  # the best with and without scaling, and with and without centring
     signed: list[Encoding]  # the same, with levels symmetric around zero
     output: OutputBounds | None
 
@@ -77,19 +81,22 @@ def summarize(
         kinds = [(alpha, shifted) for shifted in shifts for alpha in _ALPHAS]
     trials = {kind: search.held_out(*kind) for kind in kinds}
     best = {(kind[0] > 0, kind[1]): kind for kind in sorted(kinds, key=lambda k: -trials[k][1])}
-    # A tensor with one row a photo, such as a class token, shows little of its tails.
-    room = min(1 + _FEW_ROWS * len(mean) / float(search.counts.sum()), _MOST_ROOM)
+    # A tensor with one row per image, such as a class token, shows little of its tails.
+    headroom = min(1 + _FEW_ROWS * len(mean) / float(search.counts.sum()), _MAX_HEADROOM)
     unsigned, signed = [], []
     for alpha, shifted in sorted(best.values()):
         fit = partial(search.fit, width**alpha, shifted, search.counts.sum(0))
-        (lopsided, seen), (even, seen_even) = fit(symmetric=False), fit(symmetric=True)
+        asymmetric, fitted = fit(symmetric=False)
+        symmetric_range, fitted_signed = fit(symmetric=True)
         needed, noise = trials[alpha, shifted]
-        # Channels scaled to the photos seen overflow on others: keep the room that those needed.
-        low, high = room * min(lopsided.low, needed.low), room * max(lopsided.high, needed.high)
-        reach, unseen = max(room * even.high, -low, high), max(noise - seen, 0)
-        noise, noise_even = (room**2 * (own + unseen) for own in (seen, seen_even))
+        # Channel scales fitted to the calibration images can overflow on other images, so keep the
+        # range that the held-out images needed.
+        low = headroom * min(asymmetric.low, needed.low)
+        high = headroom * max(asymmetric.high, needed.high)
+        reach, unseen = max(headroom * symmetric_range.high, -low, high), max(noise - fitted, 0)
+        noise, noise_signed = (headroom**2 * (own + unseen) for own in (fitted, fitted_signed))
         unsigned.append(Encoding(alpha, shifted, Range(low, high), noise))
-        signed.append(Encoding(alpha, shifted, Range(-reach, reach), noise_even))
+        signed.append(Encoding(alpha, shifted, Range(-reach, reach), noise_signed))
     output = None if statistics.outputs is None else _output(point, statistics.outputs, criterion)
     return Summary(mean.numpy(), width.numpy(), unsigned, signed, output)
 
@@ -112,7 +119,7 @@ class _Search:
         self._variance = torch.bincount(self._channel, squares) * len(mean) / total.sum()
 
     def held_out(self, alpha: float, shifted: bool) -> tuple[Range, float]:
-        """The range and noise on one half of the photos, with channels scaled by the other."""
+        """The range and noise on each half of the images with scales from the other, averaged."""
         low, high = self._histogram.low, self._histogram.high
         halves = [half for half in (0, 1) if self.counts[half].any()]
         fits = [
@@ -143,7 +150,7 @@ class _Search:
 
 def _widths(low: Tensor, high: Tensor) -> Tensor:
     width = high.amax(0) - low.amin(0)
-    shares = (width / width.max().clamp(min=1e-30)).clamp(min=_NARROWEST)
+    shares = (width / width.max().clamp(min=1e-30)).clamp(min=_MIN_WIDTH)
     widths: Tensor = 2 ** ((shares.log2() * WIDTH_STEPS).ceil() / WIDTH_STEPS)
     return widths
 

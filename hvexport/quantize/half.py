@@ -1,4 +1,4 @@
-"""FP16 in the graph: every float operator is converted but those that would lose the answer."""
+"""Converts a graph to FP16, except for the operators that would overflow or lose precision."""
 
 from collections.abc import Iterable
 
@@ -12,8 +12,11 @@ from hvexport.graph.evaluate import Evaluator, Feeds
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 LIMITS = (8192.0, 512.0, 32.0)
-"""Ever safer magnitudes above which a tensor stays FP32. The first leaves unseen photos a factor
-of 8 below FP16's largest number; the others also keep the digits that a large sum needs."""
+"""For each fallback level, the magnitude above which a tensor stays in FP32.
+
+The first leaves 8x headroom below FP16's largest number for unseen images. The others also preserve
+the precision that a large sum needs.
+"""
 
 _SMALLEST = 2.0**-10  # a tensor that never exceeds this is mostly subnormal in FP16
 _CONSTANT_ERROR = 2e-3
@@ -22,7 +25,7 @@ _ALWAYS_FLOAT = {"ConstantOfShape", "Constant", "If", "Loop", "Scan", "Range", "
 
 
 def magnitudes(model: ir.Model, batches: Iterable[Feeds]) -> dict[str, float]:
-    """The largest size that each computed float tensor reaches, by name."""
+    """The largest magnitude that each computed float tensor reaches, by name."""
     probed, names, peaks = model.clone(), [], []
     for node in list(probed.graph):
         for value in node.outputs:
@@ -82,7 +85,7 @@ def _feeds_subgraph(node: ir.Node) -> bool:
 
 
 def _with_quantizers(kept: set[ir.Node]) -> set[ir.Node]:
-    """A Cast between a layer and its Q/DQ would undo their fusion, so they share one type."""
+    """Adds the nodes linked to `kept` by Q/DQ, since a Cast between them would prevent fusion."""
     pending = list(kept)
     while pending:
         node = pending.pop()
@@ -96,7 +99,7 @@ def _with_quantizers(kept: set[ir.Node]) -> set[ir.Node]:
 
 
 def _is_generic(node: ir.Node, index: int) -> bool:
-    """The scales of Resize are FP32 whatever the type of its data."""
+    """Whether this input follows the node's data type. Resize's scales are always FP32."""
     return (node.op_type, index) != ("Resize", 2)
 
 

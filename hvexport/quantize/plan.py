@@ -1,4 +1,4 @@
-"""The integer form of each site, and writing it into a graph."""
+"""Rounds the weights of each quantization point, and writes the result into a graph."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,21 +40,25 @@ class RoundedPoint:
 
 @dataclass(frozen=True)
 class Integers:
-    """What a target needs to give a layer an integer kernel. It holds in any layout, and after
-    any scale is folded into the layer's outputs."""
+    """What a target needs to give a layer an integer kernel.
+
+    It stays valid in any layout, and after any scale is folded into the layer's outputs.
+    """
 
     input: Range
     output: OutputBounds | None
     rounded: RoundedLayer
 
     def weights(self, layer: Layer) -> tuple[Array, Array]:
-        """The layer's weights as int8, and the step of each output."""
-        now, then = (
+        """The layer's weights as int8, and the quantization scale of each output channel."""
+        peaks, integer_peaks = (
             np.abs(weight).reshape(len(weight), -1).max(axis=1)
             for weight in (layer.weight, self.rounded.whole)
         )
-        steps = np.where(now > 0, now / then.clip(min=1), self.rounded.steps).astype(np.float32)
-        # A layout that reorders the inputs makes new neighbours, which must not saturate either.
+        steps = np.where(peaks > 0, peaks / integer_peaks.clip(min=1), self.rounded.steps).astype(
+            np.float32
+        )
+        # A layout that reorders the input channels makes new pairs, which must not saturate either.
         was_safe = largest_pair_sums(self.rounded.whole.astype(np.int32)) <= PAIR_LIMIT
         sums = largest_pair_sums(layer.weight)
         unsafe = was_safe & (np.rint(sums / steps) > PAIR_LIMIT)
@@ -62,11 +66,11 @@ class Integers:
         return np.rint(layer.weight / layer.per_output(steps)).astype(np.int8), steps
 
     def output_range(self, layer: Layer) -> Range:
-        """Allows for whatever has been folded into the layer since its outputs were measured."""
+        """The output range, corrected for whatever was folded into the layer since calibration."""
         assert self.output is not None
-        gain = self.weights(layer)[1] / self.rounded.steps
+        folded_scale = self.weights(layer)[1] / self.rounded.steps
         low, high = (
-            (bound - self.rounded.bias) * gain + layer.bias
+            (bound - self.rounded.bias) * folded_scale + layer.bias
             for bound in (self.output.low, self.output.high)
         )
         return Range(min(float(low.min()), 0.0), max(float(high.max()), 0.0))
@@ -99,7 +103,8 @@ def round_point(
     def response(weights: Array, patch: Array) -> Array:
         return np.ravel((weights.reshape(groups, -1, patch.shape[2]) * patch).sum(2, np.float64))
 
-    # The bias is set so that the output is exact at one input: the mean, or else the shift.
+    # Set the bias so that the output is exact at one input: the mean with bias correction, and
+    # otherwise the equalization offset.
     anchor = per_patch(shift)
     if correct_bias:
         anchor = (
@@ -124,7 +129,7 @@ def round_point(
 def equalized(
     emit: Emitter, point: QuantizationPoint, rounded: RoundedPoint
 ) -> tuple[ir.Value, list[ir.Node]]:
-    """The site's input, shifted and scaled, and the nodes that do it."""
+    """Emits the activation equalization of the point's input. Returns its output and its nodes."""
     value, added = point.input, []
     shape = (-1, *[1] * (-1 - point.channel_axis))
     steps = [("Mul", 1 / rounded.scale, 1), ("Add", -rounded.shift / rounded.scale, 0)]
@@ -140,7 +145,7 @@ def planned_points(model: ir.Model, plan: Mapping[str, RoundedPoint]) -> list[Qu
 
 
 def apply_plan(model: ir.Model, plan: Mapping[str, RoundedPoint]) -> dict[str, Integers]:
-    """Gives the planned layers their equalised inputs and rounded weights, still as floats."""
+    """Gives the planned layers their equalized inputs and rounded weights, still as floats."""
     integers: dict[str, Integers] = {}
     added: list[ir.Node] = []
     for point in planned_points(model, plan):

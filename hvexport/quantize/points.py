@@ -1,4 +1,4 @@
-"""Where a graph can be quantized: each tensor that layers read, with those layers."""
+"""Finds the quantization points: each tensor that layers read, together with those layers."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from hvexport.graph.shapes import dims, one_sample
 from hvexport.rewrites.affines.change import Change
 from hvexport.rewrites.affines.upstream import absorb_upstream
 
-# A layer on fewer channels, such as the first on an image, leaves the integer kernels' lanes empty.
+# A layer with fewer input channels, such as the first on RGB, leaves the SIMD lanes mostly empty.
 _MIN_CHANNELS = 8
 # Below this, starting a kernel costs more than the arithmetic.
 _MIN_MACS = 100_000
@@ -67,8 +67,8 @@ class QuantizationPoint:
     @cached_property
     def reads_norm(self) -> bool:
         value = self.input
-        while move := producer(value, "Reshape", "Transpose", "Gather"):
-            value = operands(move)[0]
+        while node := producer(value, "Reshape", "Transpose", "Gather"):
+            value = operands(node)[0]
         return producer(value, "LayerNormalization") is not None
 
     @cached_property
@@ -93,7 +93,7 @@ def find_points(graph: ir.Graph) -> list[QuantizationPoint]:
     grouped: dict[object, list[Layer]] = defaultdict(list)
     for layer in layers(graph):
         if layer.weight.ndim in (2, 4) and layer.weight.shape[1] * layer.groups >= _MIN_CHANNELS:
-            # Wider kernels each see other patches, so each needs statistics of its own.
+            # Larger kernels each see different patches, so each needs its own statistics.
             pointwise = layer.can_be_matmul and not layer.is_strided
             grouped[(layer.input, layer.is_conv) if pointwise else layer.node].append(layer)
     points = [QuantizationPoint(tuple(group)) for group in grouped.values()]

@@ -1,7 +1,7 @@
-"""Noticing that a calibration table was made for other activations.
+"""Detects that a calibration table was made for a model with different activations.
 
-The weights' hash cannot see a change in the model's code. So a table records what each quantized
-tensor held for one seeded image, and a build that uses the table compares that.
+The weights' hash cannot detect a change in the model's code. So a table records statistics of each
+quantized tensor on one seeded image, and a build that uses the table compares them with its own.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.records import significant
 
 STALE_TABLE_HINT = "if the model's code has changed since the table was made, calibrate again"
-# At another image size the statistics are only alike, and no longer equal.
+# At a different image size the statistics are only similar, not equal.
 _TOLERANCE, _TOLERANCE_AT_ANOTHER_SIZE = 0.02, 1.0
 
 

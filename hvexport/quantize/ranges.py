@@ -1,4 +1,4 @@
-"""The range of a tensor's 256 levels, from weighted values."""
+"""Chooses the range that a tensor's 256 quantization levels cover, from weighted values."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +14,7 @@ Method = Literal["error", "minmax", "percentile", "entropy"]
 class Criterion:
     method: Method = "error"
     clipping_weight: float = 32.0
-    """Clipping hurts more than its square says: it errs one way, on the strongest signals."""
+    """Weights clipping above its squared error, since it is biased and hits the largest signals."""
 
 
 _PERCENTILE = 0.9999
@@ -29,7 +29,7 @@ class Range:
 
     @property
     def levels(self) -> tuple[np.float32, np.uint8]:
-        """The step and the zero point of unsigned levels."""
+        """The scale and zero point for uint8."""
         step = max(self.high - self.low, 1e-20) / 255
         return np.float32(step), np.uint8(round(-self.low / step))
 

@@ -1,12 +1,12 @@
-"""Rounding weights to 8 bits so that their errors cancel on real inputs.
+"""Rounds weights to 8 bits so that their errors cancel on real inputs.
 
-Weights are rounded one input at a time, and the error of each is handed to those not yet rounded,
-in the way that changes the layer's output least (Frantar et al., GPTQ, 2023).
+Weights are rounded one input at a time. Those not yet rounded are adjusted to compensate for each
+error, so that the layer's output changes least (Frantar et al., GPTQ, 2023).
 
 AVX2 without VNNI multiplies unsigned activations by signed weights and adds neighbouring products
-in 16 bits, which saturates. With `paired`, the weights of input channels 2i and 2i + 1 never sum
-to more than 128 in size, so no activations can overflow. That costs about a third of a bit, where
-7-bit weights cost a whole one.
+in 16 bits, which can saturate. With `paired`, the weights of input channels 2i and 2i + 1 never sum
+to more than 128 in magnitude, so no activations can overflow. That costs about a third of a bit of
+precision, whereas 7-bit weights cost a whole bit.
 """
 
 import numpy as np
@@ -22,14 +22,14 @@ _DAMPING = 0.01
 def round_weights(
     weight: Array, groups: int, covariance: torch.Tensor | None, rows: int, paired: bool
 ) -> tuple[Array, Array]:
-    """Whole numbers shaped like `weight`, and the step of each output channel.
+    """Returns integer values shaped like `weight`, and the scale of each output channel.
 
-    `covariance` is that of each group's patches, measured on `rows` of them.
+    `covariance` is the covariance of each group's input patches, measured on `rows` patches.
     """
     outputs, channels = weight.shape[:2]
     taps = weight[0, 0].size
     paired = paired and channels > 1  # depthwise kernels widen before they add
-    # An odd count shifts the pairs from one tap to the next, so any two weights may meet.
+    # An odd channel count shifts the pairs at each kernel position, so any two weights may pair up.
     limit = PAIR_LIMIT // 2 if paired and channels % 2 and taps > 1 else 127
     peaks = np.abs(weight).reshape(outputs, -1).max(axis=1) / limit
     if paired:
@@ -38,51 +38,52 @@ def round_weights(
     # (inputs, groups, outputs of a group), so that each step of the loop reads whole rows
     scaled = (weight.reshape(outputs, -1) / steps[:, None]).reshape(groups, -1, channels * taps)
     width = scaled.shape[2]
-    order, spill = np.arange(width), None
+    order, compensation = np.arange(width), None
     if covariance is not None:
         order = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True).numpy()
-        spill = _spill(covariance[:, order][:, :, order], rows)
+        compensation = _compensation_matrix(covariance[:, order][:, :, order], rows)
     partners = (np.arange(channels) ^ 1).repeat(taps) * taps + np.tile(np.arange(taps), channels)
     pending = np.ascontiguousarray(scaled.transpose(0, 2, 1)[:, order])
-    whole = np.zeros((groups, width + taps, pending.shape[2]), np.float32)
+    quantized = np.zeros((groups, width + taps, pending.shape[2]), np.float32)
     for start in range(0, width, _BLOCK):
         stop = min(start + _BLOCK, width)
         errors = np.zeros_like(pending[:, start:stop])
         for index in range(start, stop):
             wanted = pending[:, index]
-            if spill is not None and index > start:
+            if compensation is not None and index > start:
                 wanted = (
-                    wanted - (spill[:, None, start:index, index] @ errors[:, : index - start])[:, 0]
+                    wanted
+                    - (compensation[:, None, start:index, index] @ errors[:, : index - start])[:, 0]
                 )
             value = np.minimum(np.maximum(np.rint(wanted), -limit), limit)
             if paired:
-                other = whole[:, partners[order[index]]]
+                other = quantized[:, partners[order[index]]]
                 value = np.minimum(np.maximum(value, -PAIR_LIMIT - other), PAIR_LIMIT - other)
-            whole[:, order[index]] = value
+            quantized[:, order[index]] = value
             errors[:, index - start] = wanted - value
-        if spill is not None and stop < width:
-            later = torch.from_numpy(spill[:, start:stop, stop:]).mT
+        if compensation is not None and stop < width:
+            later = torch.from_numpy(compensation[:, start:stop, stop:]).mT
             torch.from_numpy(pending[:, stop:]).baddbmm_(later, torch.from_numpy(errors), alpha=-1)
-    return whole[:, :width].transpose(0, 2, 1).reshape(weight.shape), steps
+    return quantized[:, :width].transpose(0, 2, 1).reshape(weight.shape), steps
 
 
 def largest_pair_sums(weight: Array) -> Array:
-    """For each output, the largest size of a sum over input channels 2i and 2i + 1."""
+    """For each output, the largest magnitude of a sum over input channels 2i and 2i + 1."""
     even = weight.shape[1] // 2 * 2
     sums = weight[:, 0:even:2] + weight[:, 1:even:2]
     largest: Array = np.abs(sums).reshape(len(weight), -1).max(axis=1, initial=0)
     return largest
 
 
-def _spill(covariance: torch.Tensor, rows: int) -> Array:
+def _compensation_matrix(covariance: torch.Tensor, rows: int) -> Array:
     """Entry (i, j): the share of input i's rounding error that the later input j makes up for."""
     variances = covariance.diagonal(dim1=1, dim2=2)
-    # Few rows for many inputs show correlations that are not there, so trust them less.
-    doubt = variances.clamp(min=0) * (covariance.shape[1] / rows)
-    variances += doubt + _DAMPING * variances.mean(1, keepdim=True) + 1e-20
+    # Few rows for many inputs give spurious correlations, so add more damping.
+    shrinkage = variances.clamp(min=0) * (covariance.shape[1] / rows)
+    variances += shrinkage + _DAMPING * variances.mean(1, keepdim=True) + 1e-20
     lower, failed = torch.linalg.cholesky_ex(covariance.flip(1, 2))
     identity = torch.eye(covariance.shape[1])
     lower[failed != 0] = identity
     upper = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
-    spill: Array = (upper / upper.diagonal(dim1=1, dim2=2)[:, :, None]).contiguous().numpy()
-    return spill
+    compensation: Array = (upper / upper.diagonal(dim1=1, dim2=2)[:, :, None]).contiguous().numpy()
+    return compensation

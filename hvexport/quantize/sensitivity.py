@@ -1,4 +1,4 @@
-"""How much of each approximation's error reaches the model's outputs."""
+"""Measures how much each quantization point or activation approximation changes the outputs."""
 
 import pickle
 import tempfile
@@ -17,10 +17,10 @@ from hvexport.runtime.progress import track
 from hvexport.runtime.tasks.output_error import OutputError
 
 Key = TypeVar("Key", bound=Hashable)
-Rough = dict[ir.Value, ir.Value]
-"""For each value that an approximation changes, what it would be."""
-Places = dict[Key, list[str | None]]
-"""The names of the values that each approximation changes."""
+Replacements = dict[ir.Value, ir.Value]
+"""Maps each exact value to its quantized or approximated replacement."""
+ChangedValues = dict[Key, list[str | None]]
+"""The names of the values that each quantization point or approximation changes."""
 
 
 def point_errors(
@@ -29,7 +29,7 @@ def point_errors(
     batches: Sequence[Feeds],
     scores: Sequence[str],
 ) -> dict[str, float]:
-    def quantized(copy: ir.Model) -> dict[str, Rough]:
+    def quantized(copy: ir.Model) -> dict[str, Replacements]:
         found = {}
         for point in planned_points(copy, plan):
             emit, rounded = Emitter(point.layers[0].node), plan[point.key]
@@ -53,65 +53,66 @@ def approximation_errors(
     batches: Sequence[Feeds],
     scores: Sequence[str],
 ) -> dict[tuple[str, Approximation], float]:
-    def imitated(copy: ir.Model) -> dict[tuple[str, Approximation], Rough]:
+    def approximated(copy: ir.Model) -> dict[tuple[str, Approximation], Replacements]:
         return {
             (own.key, approximation): {own.last.outputs[0]: own.imitated(approximation)[-1]}
             for own in find_activations(copy.graph)
             for approximation in approximations.get(own.key, ())
         }
 
-    return _output_errors(model, imitated, batches, scores, "ranking activations")
+    return _output_errors(model, approximated, batches, scores, "ranking activations")
 
 
 def _output_errors(
     model: ir.Model,
-    approximate: Callable[[ir.Model], dict[Key, Rough]],
+    approximate: Callable[[ir.Model], dict[Key, Replacements]],
     batches: Sequence[Feeds],
     scores: Sequence[str],
     activity: str,
 ) -> dict[Key, float]:
-    """For each approximation, the squared relative error of the worst output with it alone.
+    """For each change applied alone, the squared relative error of the worst output.
 
-    One run gives the error of each where it arises. Then each is added to the float model, which
-    runs on from there. The errors wait on disk, so that the two models are not open together.
+    A first run records each change's local error. Each error is then injected into the float model,
+    which is rerun from that point. The errors are kept on disk, so that the two models are never
+    open together.
     """
     with tempfile.TemporaryFile() as errors:
         release_memory()
-        places = _write_local_errors(model.clone(), approximate, batches, errors)
+        changed = _write_local_errors(model.clone(), approximate, batches, errors)
         release_memory()
         errors.seek(0)
-        return _propagated(model, places, track(batches, activity), scores, errors)
+        return _propagated(model, changed, track(batches, activity), scores, errors)
 
 
 def _propagated(
     model: ir.Model,
-    places: Places[Key],
+    changed: ChangedValues[Key],
     batches: Iterable[Feeds],
     scores: Sequence[str],
     errors: IO[bytes],
 ) -> dict[Key, float]:
     probed = model.clone()
-    inlets = _inlets(probed, {name for names in places.values() for name in names})
+    noise_inputs = _add_noise_inputs(probed, {name for names in changed.values() for name in names})
     outputs = _smooth_outputs(probed.graph)
     run = Evaluator(probed, outputs)
     release_memory()
-    silent = {name: np.zeros((), np.float32) for name in inlets.values()}
-    found = {key: [OutputError(value.name in scores) for value in outputs] for key in places}
+    no_noise = {name: np.zeros((), np.float32) for name in noise_inputs.values()}
+    found = {key: [OutputError(value.name in scores) for value in outputs] for key in changed}
     for feeds in batches:
-        state = run.state({**feeds, **silent})
+        state = run.state({**feeds, **no_noise})
         clean = [np.nan_to_num(array, posinf=0, neginf=0) for array in run.values(state)]
-        for key, names in places.items():
-            noise = {inlets[name]: pickle.load(errors) for name in names}
+        for key, names in changed.items():
+            noise = {noise_inputs[name]: pickle.load(errors) for name in names}
             noisy = run.values(run.state(noise, state))
-            for error, got, right in zip(found[key], noisy, clean, strict=True):
-                # An output of another length counts as wholly lost.
-                got = got if got.shape == right.shape else np.zeros_like(right)
-                error.add(np.nan_to_num(got, posinf=0, neginf=0), right)
+            for error, got, expected in zip(found[key], noisy, clean, strict=True):
+                # An output whose shape changed counts as entirely wrong.
+                got = got if got.shape == expected.shape else np.zeros_like(expected)
+                error.add(np.nan_to_num(got, posinf=0, neginf=0), expected)
     return {key: max((e.value() for e in own), default=0.0) ** 2 for key, own in found.items()}
 
 
 def _smooth_outputs(graph: ir.Graph) -> list[ir.Value]:
-    """The float outputs, and in place of a label map or a mask the floats that decide it."""
+    """The float outputs. A label map or mask is replaced by the floats it is computed from."""
     found, seen, pending = [], set[ir.Value](), list(graph.outputs)
     while pending:
         value = pending.pop(0)
@@ -128,16 +129,16 @@ def _smooth_outputs(graph: ir.Graph) -> list[ir.Value]:
 
 def _write_local_errors(
     copy: ir.Model,
-    approximate: Callable[[ir.Model], dict[Key, Rough]],
+    approximate: Callable[[ir.Model], dict[Key, Replacements]],
     batches: Iterable[Feeds],
     errors: IO[bytes],
-) -> Places[Key]:
-    """For each batch in turn, writes the change in each of the places, in their order."""
+) -> ChangedValues[Key]:
+    """Writes each changed value's error to `errors`, by batch and then in the returned order."""
     found, differences = approximate(copy), []
-    for exact, rough in (pair for own in found.values() for pair in own.items()):
+    for exact, replacement in (pair for own in found.values() for pair in own.items()):
         node = exact.producer()
         assert node is not None
-        differences.append(Emitter(node)("Sub", rough, exact))
+        differences.append(Emitter(node)("Sub", replacement, exact))
     copy.graph.sort()
     find = Evaluator(copy, differences)
     for feeds in batches:
@@ -146,16 +147,16 @@ def _write_local_errors(
     return {key: [value.name for value in own] for key, own in found.items()}
 
 
-def _inlets(model: ir.Model, names: set[str | None]) -> dict[str | None, str]:
-    """Adds a new graph input to each of the named values."""
-    inlets = {}
+def _add_noise_inputs(model: ir.Model, names: set[str | None]) -> dict[str | None, str]:
+    """Adds a new graph input onto each named value, for injecting noise. Returns their names."""
+    noise_inputs = {}
     for node in list(model.graph):
         if (name := (value := node.outputs[0]).name) in names:
-            inlets[name] = f"noise of {name}"
-            inlet = ir.val(inlets[name], ir.DataType.FLOAT)
-            add = Emitter(node).node("Add", [None, inlet])
+            noise_inputs[name] = f"noise of {name}"
+            noise_input = ir.val(noise_inputs[name], ir.DataType.FLOAT)
+            add = Emitter(node).node("Add", [None, noise_input])
             redirect(value, add.outputs[0])
             add.replace_input_with(0, value)
-            model.graph.inputs.append(inlet)
+            model.graph.inputs.append(noise_input)
     model.graph.sort()
-    return inlets
+    return noise_inputs

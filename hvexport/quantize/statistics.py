@@ -1,4 +1,4 @@
-"""What calibration keeps of the activations. Its size does not depend on the number of photos."""
+"""Activation statistics for calibration. Their size does not depend on the number of images."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _BAND = 384
 
 
 class Histogram:
-    """One histogram a channel, in two halves that alternate by batch, for cross-validation.
+    """One histogram per channel, in two halves that take alternate batches, for cross-validation.
 
     Bins widen with distance from the first batch's mean, so no range need be known beforehand.
     """
@@ -61,7 +61,7 @@ class Histogram:
 
     @property
     def values(self) -> Tensor:
-        """What each bin of each channel stands for."""
+        """The value that each bin of each channel represents."""
         place = (torch.arange(_BINS) + 0.5 - _BINS / 2) / _BINS_PER_NEPER
         values = self._centre[:, None] + self._unit[:, None] * place.abs().expm1().copysign(place)
         return values.clamp(self.low.amin(0)[:, None], self.high.amax(0)[:, None])
@@ -74,7 +74,7 @@ class Moments:
         self.rows = 0
         self._pending: list[Tensor] = []
         self._origin = self._sum = torch.zeros(())
-        # The products are symmetric, so each band of their rows is kept from the diagonal on.
+        # The matrix is symmetric, so each band of rows is stored only from the diagonal on.
         self._bands: dict[int, Tensor] = {}
 
     def add(self, patches: Tensor) -> None:
@@ -87,7 +87,7 @@ class Moments:
         if not self._pending:
             return
         patches, self._pending = torch.cat(self._pending, 1), []
-        if not self.rows:  # measured from near the mean, so that float32 does not cancel
+        if not self.rows:  # centre near the mean, to avoid cancellation in float32
             groups, _, width = patches.shape
             self._origin = patches.mean(1, keepdim=True)
             for at in range(0, width, _BAND):
@@ -126,7 +126,7 @@ def gather(
     activations: list[Activation],
     batches: Iterable[Feeds],
 ) -> tuple[dict[str, Statistics], dict[str, Array]]:
-    """The statistics of each site, and the counts of each activation's inputs."""
+    """The statistics of each quantization point, and a histogram of each activation's inputs."""
     convs = [point for point in points if point.is_conv]
     taps = [*(point.input for point in points), *(point.layers[0].output for point in convs)]
     taps += [activation.input for activation in activations]
@@ -138,7 +138,7 @@ def gather(
         counts[key] = counts.get(key, 0) + count_inputs(array)
 
     def updates(feeds: Feeds) -> Iterator[Callable[[], None]]:
-        """They may run in any order, since all that is random is drawn here."""
+        """The updates for one batch. They can run in any order, as all sampling happens here."""
         arrays = dict(zip(taps, run(feeds), strict=True))
         for point in points:
             layer = point.layers[0]

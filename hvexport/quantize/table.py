@@ -1,4 +1,4 @@
-"""Calibration tables: what rebuilding an INT8 model needs, without the photos."""
+"""Calibration tables, which hold what is needed to rebuild an INT8 model without the images."""
 
 import base64
 import binascii
@@ -22,13 +22,13 @@ from hvexport.runtime.formats import TABLE_FORMAT
 from hvexport.runtime.records import dumps_by_line, from_json, significant, stored_as, to_json
 from hvexport.runtime.tensor_spec import Array
 
-_Row = tuple[float, bool, float, float, float]  # an encoding: strength, shifted, low, high, noise
+_Row = tuple[float, bool, float, float, float]  # an encoding: alpha, shifted, low, high, noise
 
 
 @dataclass
 class _Entry:
     norm: float
-    """Of the weights as rewritten. Another norm means that the layer now reads another tensor."""
+    """The norm of the rewritten weights. If it differs, the layer now reads a different tensor."""
     sensitivity: float = field(metadata=stored_as("gain"))
     mean: str
     width: str
@@ -40,7 +40,7 @@ class _Entry:
 @dataclass
 class _Approximations:
     norm: float
-    """Of the weights of the layer before the activation."""
+    """The norm of the weights of the layer before the activation."""
     approximations: list[tuple[str, list[float], float]] = field(metadata=stored_as("stand_ins"))
     """Each is a formula, its coefficients and its error."""
 
@@ -59,11 +59,13 @@ class Table:
 def table_text(
     calibration: Calibration, model: str, weights_hash: str, scaling: list[float], probe: Probe
 ) -> str:
-    """One line a layer or activation. `scaling` is the preprocessing's mean and deviation."""
+    """JSON with one line per layer or activation. `scaling` is the preprocessing mean and std."""
     entries = {key: _entry(calibration, key) for key in calibration.points}
-    curves = {key: _approximations(calibration, key) for key in calibration.approximations}
+    activations = {key: _approximations(calibration, key) for key in calibration.approximations}
     table = to_json(
-        Table(model, weights_hash, scaling, entries, calibration.fallback_levels, curves, probe)
+        Table(
+            model, weights_hash, scaling, entries, calibration.fallback_levels, activations, probe
+        )
     )
     return dumps_by_line(TABLE_FORMAT.header | table, depth=2) + "\n"
 
@@ -72,10 +74,10 @@ def read_table(path: Path, weights_hash: str, scaling: list[float]) -> Table:
     table = from_json(Table, TABLE_FORMAT.read(path), str(path))
     if table.weights_hash != weights_hash:
         raise InputError(
-            f"{path} was made for other weights (of {table.model}): calibrate these on photos"
+            f"{path} was made for other weights (of {table.model}): calibrate again on images"
         )
     if len(scaling) != len(table.preprocessing) or not np.allclose(scaling, table.preprocessing):
-        raise InputError(f"{path} was made with another mean or std: calibrate again on photos")
+        raise InputError(f"{path} was made with another mean or std: calibrate again on images")
     return table
 
 
@@ -99,11 +101,11 @@ def restore(table: Table, model: ir.Model) -> tuple[Calibration, list[str]]:
             entry.sensitivity,
         )
     for activation in find_activations(model.graph):
-        key, curves = activation.key, table.activations.get(activation.key)
-        if curves is not None and _describes(curves.norm, [activation.layer]):
+        key, stored = activation.key, table.activations.get(activation.key)
+        if stored is not None and _describes(stored.norm, [activation.layer]):
             calibration.activations[key] = activation
             calibration.approximations[key] = [
-                _approximation(key, *row) for row in curves.approximations if row[0] in FORMULAS
+                _approximation(key, *row) for row in stored.approximations if row[0] in FORMULAS
             ]
     return calibration, unknown
 
@@ -118,8 +120,8 @@ def _norm(layers: Iterable[Layer]) -> float:
 
 def _approximations(calibration: Calibration, key: str) -> _Approximations:
     rows = [
-        (s.formula, list(s.coefficients), significant(s.error))
-        for s in calibration.approximations[key]
+        (fitted.formula, list(fitted.coefficients), significant(fitted.error))
+        for fitted in calibration.approximations[key]
     ]
     return _Approximations(significant(_norm([calibration.activations[key].layer])), rows)
 
@@ -129,7 +131,7 @@ def _approximation(
 ) -> Approximation:
     bounds, given = np.array([*lower_bounds(formula), 0]), np.array([*coefficients, error])
     if len(given) != len(bounds) or not (np.isfinite(given) & (given >= bounds)).all():
-        raise InputError(f"the table is damaged at {key}: its curve makes no sense")
+        raise InputError(f"the table is damaged at {key}: its activation approximation is invalid")
     return Approximation(formula, tuple(coefficients), error)
 
 
@@ -164,12 +166,15 @@ def _entry(calibration: Calibration, key: str) -> _Entry:
 def _summary(entry: _Entry, point: QuantizationPoint) -> Summary:
     steps = np.frombuffer(base64.b64decode(entry.width), np.uint8).reshape(point.channels)
     unsigned, signed = (
-        [Encoding(a, shifted, Range(low, high), noise) for a, shifted, low, high, noise in rows]
+        [
+            Encoding(alpha, shifted, Range(low, high), noise)
+            for alpha, shifted, low, high, noise in rows
+        ]
         for rows in (entry.unsigned, entry.signed)
     )
-    sound = all(-np.inf < e.range.low <= 0 <= e.range.high < np.inf for e in unsigned + signed)
-    if not unsigned or not signed or not sound or point.is_conv != bool(entry.output):
-        raise ValueError("its ranges make no sense")
+    valid = all(-np.inf < e.range.low <= 0 <= e.range.high < np.inf for e in unsigned + signed)
+    if not unsigned or not signed or not valid or point.is_conv != bool(entry.output):
+        raise ValueError("its ranges are invalid")
     output = None
     if entry.output:
         low, high = (_unpacked(text, len(point.layers[0].weight)) for text in entry.output[:2])
@@ -179,7 +184,7 @@ def _summary(entry: _Entry, point: QuantizationPoint) -> Summary:
 
 
 def _packed(array: Array) -> str:
-    """As bfloat16, to which calibration has already rounded these figures."""
+    """Base64 of the values as bfloat16, to which calibration has already rounded them."""
     return base64.b64encode((array.view(np.uint32) >> 16).astype("<u2").tobytes()).decode()
 
 

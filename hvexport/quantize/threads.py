@@ -1,7 +1,7 @@
-"""Using all cores for many small PyTorch operators.
+"""Runs many small PyTorch operators in parallel, one per core.
 
-PyTorch's own threads wait for each other after every operator. As soon as another program wants
-a core, that waiting takes far longer than the operators do.
+PyTorch's intra-op threads synchronize after every operator. As soon as another program competes for
+a core, that takes far longer than the operators themselves.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,11 +15,11 @@ from hvexport.sources.threads import torch_threads
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MOST_WORKERS = 4  # more would only queue for the interpreter, each with its own scratch memory
+_MAX_WORKERS = 4  # more would only queue for the GIL, each with its own scratch memory
 
 
 def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """`map`, with each call on one core."""
-    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_WORKERS))
+    """A parallel `map` in which each call uses one core."""
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_WORKERS))
     with torch_threads(1), pool:
         return list(pool.map(function, items))

@@ -1,10 +1,10 @@
-"""A layer that treats each position alone runs on the smaller side of an average.
+"""Swaps a pointwise layer with an upsampling or average, so that it runs on the smaller tensor.
 
 1. upsample -> 1x1 Conv                      1x1 Conv -> upsample
 2. 1x1 Conv or Linear -> pool or mean        pool or mean -> the layer
 
-Both hold because the weights of an average sum to one. A pool that counts its zero padding, or a
-resize that fills from outside the map, breaks that for the bias and is left alone.
+Both are exact because the weights of an average sum to one. That fails for the bias when a pool
+counts its zero padding or a resize fills from outside the feature map, so those are left alone.
 """
 
 from math import prod

@@ -1,8 +1,8 @@
-"""An operator that broadcasts needs no Expand before it.
+"""Removes an Expand whose consumer broadcasts anyway.
 
     x / Expand(norm, x.shape)    ->    x / norm
 
-It stays if the other operands would not give the result its whole shape.
+The Expand stays if the other operands would not broadcast the result to its full shape.
 """
 
 import numpy as np

@@ -1,11 +1,11 @@
-"""Moves whole rows where they are narrowest, and drops unread rows before they are computed.
+"""Hoists row permutations to where rows are narrowest, and skips computing rows that are unused.
 
-1. One shuffle of rows after each of several Linears becomes one shuffle before them all, as when
-   queries, keys and values are each cut into windows.
-2. A selection of rows, such as a class token or the crop of padding, moves in front of the
-   Linears, norms and elementwise operators whose other rows nobody reads.
+1. The same row permutation after each of several Linears becomes one permutation before them all,
+   as when queries, keys and values are each partitioned into windows.
+2. A row selection, such as taking the class token or cropping padding, moves before the Linears,
+   norms and elementwise operators whose other rows are unused.
 
-A move that cuts a row apart, as splitting heads does, is left alone.
+A data-movement op that splits a row, as splitting heads does, is left alone.
 """
 
 from collections import defaultdict
@@ -22,11 +22,11 @@ from hvexport.graph.ops import ACTIVATIONS
 from hvexport.graph.shapes import dims, known_dims, reshape
 
 
-class RowMove(NamedTuple):
-    """All that reads `start`: nodes that each move its rows in the same way."""
+class RowMovement(NamedTuple):
+    """The consumers of `start`, when they all permute or select its rows in the same way."""
 
     start: ir.Value
-    chain: list[ir.Node]  # to the first of them
+    chain: list[ir.Node]  # from `start` to the first consumer
     ends: list[ir.Value]
     signature: Hashable
 
@@ -39,21 +39,21 @@ class RowMove(NamedTuple):
         ones = [1] * (len(known_dims(self.start)) - 2)
         return reshape(emit, result, [*ones, self.rows, prod(known_dims(result)) // self.rows])
 
-    def deliver(self, emit: Emitter, result: ir.Value) -> None:
+    def replace_ends(self, emit: Emitter, result: ir.Value) -> None:
         for end, new in [(end, reshape(emit, result, known_dims(end))) for end in self.ends]:
             replace(end, new)
 
 
 def hoist_rows(model: ir.Model) -> int:
     selections = sum(_hoist_selection(node) for node in list(model.graph)[::-1] if node.graph)
-    siblings: dict[Hashable, list[tuple[Layer, RowMove]]] = defaultdict(list)
+    siblings: dict[Hashable, list[tuple[Layer, RowMovement]]] = defaultdict(list)
     for layer in layers(model.graph):
-        if not layer.is_conv and (move := _row_move(layer.output, "Transpose")):
-            siblings[unshaped(layer.input), move.signature].append((layer, move))
-    return selections + sum(map(_hoist_shuffle, siblings.values()))
+        if not layer.is_conv and (movement := _row_movement(layer.output, "Transpose")):
+            siblings[unshaped(layer.input), movement.signature].append((layer, movement))
+    return selections + sum(map(_hoist_permutation, siblings.values()))
 
 
-def _row_move(start: ir.Value, *op_types: str) -> RowMove | None:
+def _row_movement(start: ir.Value, *op_types: str) -> RowMovement | None:
     found = readers(start)
     if not found or not dims(start):
         return None
@@ -72,7 +72,7 @@ def _row_move(start: ir.Value, *op_types: str) -> RowMove | None:
     signatures = {_signature(chain[-1], known_dims(start)[-1]) for chain in chains}
     if len(signatures) > 1:
         return None
-    return RowMove(start, chains[0], [node.outputs[0] for node in found], signatures.pop())
+    return RowMovement(start, chains[0], [node.outputs[0] for node in found], signatures.pop())
 
 
 def _signature(node: ir.Node, width: int) -> Hashable:
@@ -81,16 +81,16 @@ def _signature(node: ir.Node, width: int) -> Hashable:
     return (node.op_type, *outer, inner / width, *arguments)
 
 
-def _hoist_shuffle(group: list[tuple[Layer, RowMove]]) -> bool:
-    first, move = group[0]
+def _hoist_permutation(group: list[tuple[Layer, RowMovement]]) -> bool:
+    first, movement = group[0]
     if sum(len(layer.weight) for layer, _ in group) < first.weight.shape[1]:
         return False
     if any(layer.node.graph is None for layer, _ in group):
         return False
-    source = move.apply(Emitter(first.node), first.input)
+    source = movement.apply(Emitter(first.node), first.input)
     for layer, own in group:
         emit = Emitter(layer.node)
-        own.deliver(emit, layer.copy(emit, source, layer.weight, layer.bias))
+        own.replace_ends(emit, layer.copy(emit, source, layer.weight, layer.bias))
     return True
 
 
@@ -99,18 +99,18 @@ def _hoist_selection(node: ir.Node) -> bool:
     layer = Layer.making(output)
     if not (layer and not layer.is_conv) and not _is_rowwise(node):
         return False
-    move = _row_move(output, "Slice", "Gather")
-    if move is None or move.rows >= prod(known_dims(output)[:-1]):
+    movement = _row_movement(output, "Slice", "Gather")
+    if movement is None or movement.rows >= prod(known_dims(output)[:-1]):
         return False
     emit = Emitter(node)
     if layer:
-        move.deliver(
-            emit, layer.copy(emit, move.apply(emit, layer.input), layer.weight, layer.bias)
+        movement.replace_ends(
+            emit, layer.copy(emit, movement.apply(emit, layer.input), layer.weight, layer.bias)
         )
         return True
-    inputs = [move.apply(emit, v) if dims(v) == dims(output) else v for v in node.inputs if v]
+    inputs = [movement.apply(emit, v) if dims(v) == dims(output) else v for v in node.inputs if v]
     attrs = attributes(node) | ({"axis": -1} if "axis" in node.attributes else {})
-    move.deliver(emit, emit(node.op_type, *inputs, **attrs))
+    movement.replace_ends(emit, emit(node.op_type, *inputs, **attrs))
     return True
 
 

@@ -1,4 +1,4 @@
-"""A Transpose of a Transpose becomes one. Layout leaves such pairs for hoisting to part."""
+"""Merges consecutive Transposes. Layout leaves such pairs so that `hoist_rows` can move one."""
 
 import onnx_ir as ir
 

@@ -1,8 +1,8 @@
-"""The keys' bias adds the same amount to a whole row of scores, which softmax ignores.
+"""Drops attention's key bias, which adds a constant to each row of scores that softmax ignores.
 
     softmax(q (k + b)^T)    ->    softmax(q k^T)
 
-It stays if the scores are used in any other way, or if it differs from key to key.
+The bias stays if the scores have any other consumer, or if it differs from key to key.
 """
 
 import numpy as np
@@ -19,7 +19,7 @@ def drop_key_biases(model: ir.Model) -> int:
 
 
 def ends_in_softmax(scores: ir.Value) -> bool:
-    """Whether only constants are added to each row of `scores` before its softmax."""
+    """Whether `scores` reaches a row-wise softmax through only Reshapes and constant Adds."""
     keys = (dims(scores) or ())[-1:]
     while node := sole_consumer(scores, "Reshape", "Add", "Softmax"):
         sizes = dims(node.outputs[0])

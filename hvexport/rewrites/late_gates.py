@@ -1,9 +1,9 @@
-"""A gate on the channels of attention's values is applied to attention's result instead.
+"""Applies a channel gate on attention's values to attention's result instead.
 
     weights @ (values * gate)    ->    (weights @ values) * gate
 
-Queries, keys and values are then moved alike, and no longer wait for the gate. A gate that
-differs from token to token is left alone.
+Queries, keys and values then go through the same data-movement ops, which no longer depend on the
+gate. A gate that differs from token to token is left alone.
 """
 
 from math import prod

@@ -1,4 +1,4 @@
-"""Two Linears with nothing between them become one, unless the middle is a bottleneck."""
+"""Merges two consecutive Linears into one, unless they form a bottleneck that is cheaper as two."""
 
 import numpy as np
 import onnx_ir as ir
@@ -15,13 +15,13 @@ def merge_linears(model: ir.Model) -> int:
 
 
 def composed(first: Layer, second: Layer) -> tuple[Array, Array, str]:
-    """The weight, bias and key of `second` after `first`."""
+    """The weight, bias and key of the layer that computes `second(first(x))`."""
     outer = second.weight.astype(np.float64)
     return outer @ first.weight, outer @ first.bias + second.bias, f"{first.key}+{second.key}"
 
 
 def ends_whole(start: ir.Value, chain: list[ir.Node], axis: int) -> bool:
-    """Whether `chain` delivers the last axis of `start`, and nothing else, as `axis`."""
+    """Whether, after `chain`, `axis` holds exactly the last axis of `start`."""
     end = known_dims(chain[-1].outputs[0] if chain else start)
     axes = channel_axes(start, chain)
     if axes is None or end[axis] != known_dims(start)[-1]:

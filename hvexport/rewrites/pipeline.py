@@ -29,18 +29,19 @@ class Rewrite:
     name: str
     effect: str  # completes "N ...", as in "12 norms folded"
     apply: Callable[[ir.Model], int]  # edits in place and counts its changes
-    optional: bool = True  # a speed rewrite: the export is right without it
+    optional: bool = True  # only for speed: the export is correct without it
 
 
 _SIMPLIFY = Rewrite("simplify", "nodes folded or removed by onnxsim", simplify)
 _SPEED = [
-    # One spelling for each thing, so that no later rewrite needs to know the others.
+    # Canonicalize first, so that later rewrites have only one pattern to match for each operation.
     Rewrite("linears", "products made plain MatMuls", plain_linears),
     Rewrite("norms", "norms and scales split into Mul and Add", plain_affines),
     Rewrite("expands", "Expands left to broadcasting", drop_expands),
     Rewrite("gates", "gates moved behind attention", delay_gates),
     Rewrite("commute", "layers moved to the smaller map", commute_layers),
-    # Layout comes before algebra, as it brings layers together and 1x1 convolutions to MatMuls.
+    # Layout precedes the algebraic rewrites: it makes layers adjacent and turns 1x1 convolutions
+    # into MatMuls.
     Rewrite("layout", "reshapes and transposes merged", choose_layout),
     Rewrite("projections", "joint projections split", split_projections),
     Rewrite("affines", "scales and shifts folded into weights", fold_affines),
@@ -48,7 +49,8 @@ _SPEED = [
     Rewrite("single-head", "key or value projections absorbed", absorb_single_heads),
     Rewrite("merge", "pairs of Linears merged", merge_linears),
     Rewrite("key-bias", "key biases dropped", drop_key_biases),
-    # Layout moves data as late as it can; what follows moves it where that is cheapest.
+    # Layout moves data as late as possible. The rewrites after it shift each data-movement op to
+    # where it is cheapest.
     Rewrite("relayout", "reshapes and transposes merged again", choose_layout),
     Rewrite("hoist", "moves of rows brought forward", hoist_rows),
     Rewrite("share", "equal nodes shared", tidy),
@@ -63,7 +65,7 @@ def pipeline(skip: Collection[str] = ()) -> list[Rewrite]:
 
 
 def apply_rewrite(model: ir.Model, step: Rewrite) -> int:
-    """Runs one step. Every value has a shape before it and after it."""
+    """Runs one rewrite, then infers any shapes that it left missing. Returns its change count."""
     changes = step.apply(model)
     if changes:
         infer_shapes(model)

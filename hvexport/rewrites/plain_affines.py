@@ -1,4 +1,4 @@
-"""Every scale and shift by a constant becomes Mul(x, c) or Add(x, c), for `fold_affines` to fold.
+"""Canonicalizes constant affine ops to Mul(x, c) and Add(x, c), for `fold_affines` to fold.
 
 1. BatchNormalization            ->  Mul, Add
 2. x / c, x - c, c * x, c + x    ->  Mul or Add with the constant second

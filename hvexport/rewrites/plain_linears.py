@@ -1,4 +1,4 @@
-"""Every Linear becomes a MatMul by a matrix, and an Add.
+"""Canonicalizes every Linear to a MatMul by a 2-D weight, followed by an Add.
 
 1. Gemm(x, W, b)                  ->  Add(MatMul(x, W'), b)
 2. MatMul(x, W of (1, 1, K, N))   ->  MatMul(x, W of (K, N)), which is otherwise run row by row
@@ -18,8 +18,8 @@ from hvexport.graph.shapes import dims, known_dims, reshape
 
 
 def plain_linears(model: ir.Model) -> int:
-    cost_model = {"Gemm": _gemm, "MatMul": _broadcast_weight, "Einsum": _einsum}
-    changes = sum(cost_model[node.op_type](node) for node in nodes(model.graph, *cost_model))
+    handlers = {"Gemm": _gemm, "MatMul": _broadcast_weight, "Einsum": _einsum}
+    changes = sum(handlers[node.op_type](node) for node in nodes(model.graph, *handlers))
     name_layers(model.graph)
     return changes
 

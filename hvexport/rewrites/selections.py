@@ -1,7 +1,7 @@
-"""A Where whose condition is a constant that is true everywhere becomes the value it selects.
+"""Replaces a Where whose condition is a constant, true everywhere, with the value it selects.
 
-Attention guards against rows that are wholly masked. A position bias or a window mask has none,
-and the guard would only keep runtimes from fusing the attention.
+Exported attention uses a Where to guard against fully masked rows. A position bias or a window mask
+has no such rows, so the guard would only keep runtimes from fusing the attention.
 """
 
 import onnx_ir as ir

@@ -15,7 +15,7 @@ _SKIPPED = [
     *("fuse_attention", "fuse_gqa", "fuse_rms_norm", "fuse_rope"),
     # This one would undo padding that was made explicit.
     "fuse_pad_into_pool",
-    # These hide layers from our own rewrites, which do the same across more operators.
+    # These hide layers from our own rewrites, which make the same fusions across more operators.
     *("fuse_qkv", "fuse_matmul_into_conv", "fuse_reduce_sum_into_conv"),
     *("fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched"),
 ]
@@ -32,18 +32,22 @@ def simplify(model: ir.Model) -> int:
 
 
 def tidy(model: ir.Model) -> int:
-    """Shares equal constants and equal nodes, and drops what is unused."""
+    """Deduplicates constants and nodes, and removes unused ones."""
     before = len(model.graph)
     common.RemoveUnusedNodesPass()(model)
     outputs = (value for graph in model.graphs() for value in graph.outputs)
-    if not any(value.is_initializer() for value in outputs):  # or it warns of them
+    if not any(value.is_initializer() for value in outputs):  # the pass warns about such outputs
         common.DeduplicateInitializersPass(size_limit=1 << 20)(model)
     common.CommonSubexpressionEliminationPass()(model)
     return before - len(model.graph)
 
 
 def _detached(proto: onnx.ModelProto) -> ir.Graph:
-    """Any part of a proto keeps all of it alive, and each read of a weight in it makes a copy."""
+    """Deserializes the graph so that nothing in it refers to `proto`.
+
+    A reference to any part of a proto keeps all of it alive, and each read of a weight stored in a
+    proto makes a copy.
+    """
     arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in proto.graph.initializer}
     for tensor in proto.graph.initializer:
         tensor.ClearField("raw_data")
@@ -54,12 +58,14 @@ def _detached(proto: onnx.ModelProto) -> ir.Graph:
 
 
 def _restore(before: ir.Graph, after: ir.Graph) -> None:
-    """Puts back what onnxsim drops: where each node came from, and shapes in terms of the batch."""
+    """Restores what onnxsim drops: each node's origin, and shapes in terms of the batch size."""
     values = {value.name: value for node in before for value in node.outputs}
     nodes = {node.name: node for node in before}
     for node in after:
-        made = next((values[v.name].producer() for v in node.outputs if v.name in values), None)
-        origin = nodes.get(node.name) or made
+        old_producer = next(
+            (values[v.name].producer() for v in node.outputs if v.name in values), None
+        )
+        origin = nodes.get(node.name) or old_producer
         if origin is None:
             origin = next(filter(None, (value.producer() for value in operands(node))), node)
         if node.name not in nodes:

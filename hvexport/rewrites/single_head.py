@@ -3,9 +3,9 @@
     softmax((x Wq + bq) (y Wk + bk)^T) (y Wv + bv) Wo
     softmax(((x Wq + bq) Wk^T) y^T) y (Wv Wo) + bv Wo
 
-The key's bias adds the same amount to a whole row of scores, which softmax ignores, and the
-value's passes through because the weights sum to one. With several heads each would need the
-whole of `y`, which costs more than it saves, so those are left alone.
+The key bias adds the same amount to a whole row of scores, which softmax ignores. The value bias
+passes through because the attention weights sum to one. Multi-head attention is left alone: each
+head would need all of `y`, which costs more than it saves.
 """
 
 import numpy as np
@@ -34,7 +34,7 @@ def absorb_single_heads(model: ir.Model) -> int:
 
 
 def _projection(value: ir.Value, axis: int) -> Projection | None:
-    """The Linear whose whole output is `axis` of `value`, and the moves in between."""
+    """The Linear whose output channels are exactly `axis` of `value`, and the ops in between."""
     start, chain = chain_into(value)
     layer = Layer.making(start)
     if layer is None or layer.is_conv or not sole_consumer(start):
@@ -51,14 +51,14 @@ def _keys(product: ir.Node) -> bool:
     queries, keys = _projection(left, -1), _projection(right, -2)
     if not queries or not keys or not _widens(keys[0]) or not ends_in_softmax(product.outputs[0]):
         return False
-    (query, query_moves), (key, key_moves), emit = queries, keys, Emitter(product)
+    (query, query_chain), (key, key_chain), emit = queries, keys, Emitter(product)
     onto = key.weight.T.astype(np.float64)
     name = f"{query.key}+{key.key}"
     merged = query.copy(emit, query.input, onto @ query.weight, onto @ query.bias, name)
     scores = emit(
         "MatMul",
-        replay(emit, query.output, query_moves, merged),
-        replay(emit, key.output, key_moves, key.input),
+        replay(emit, query.output, query_chain, merged),
+        replay(emit, key.output, key_chain, key.input),
     )
     replace(product.outputs[0], scores)
     return True
@@ -68,12 +68,12 @@ def _values(product: ir.Node) -> bool:
     values, mixed = _projection(operands(product)[1], -1), product.outputs[0]
     if not values or not _widens(values[0]) or not averages_rows(product):
         return False
-    moves, end = chain_from(mixed)
+    output_chain, end = chain_from(mixed)
     after = Layer.at(sole_consumer(end, "MatMul"))
-    if after is None or not ends_whole(mixed, moves, -1):
+    if after is None or not ends_whole(mixed, output_chain, -1):
         return False
-    (value, value_moves), emit = values, Emitter(after.node)
-    source = replay(emit, value.output, value_moves, value.input)
-    source = replay(emit, mixed, moves, emit("MatMul", product.inputs[0], source))
+    (value, value_chain), emit = values, Emitter(after.node)
+    source = replay(emit, value.output, value_chain, value.input)
+    source = replay(emit, mixed, output_chain, emit("MatMul", product.inputs[0], source))
     replace(after.output, after.copy(emit, source, *composed(value, after)))
     return True

@@ -1,9 +1,9 @@
-"""A layer whose output is only ever cut into groups of channels becomes one layer a group.
+"""Splits a layer whose output is only read in groups of channels into one layer per group.
 
     qkv = Linear(x); q, k, v = split(qkv)    ->    q, k, v = Linear(x), Linear(x), Linear(x)
 
-Nothing is copied to cut it, channels that nobody reads are never computed, and each part can
-absorb its own scale. A layer is left alone if any reader takes the whole, or cuts rows.
+The split then needs no copy, unused channels are never computed, and each part can absorb its own
+scale. A layer is left alone if any consumer reads its whole output or slices its rows.
 """
 
 from math import prod

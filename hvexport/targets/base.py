@@ -20,31 +20,31 @@ from hvexport.runtime.backends.registry import REFERENCE_RUNTIME, open_session
 from hvexport.runtime.backends.session import Session
 
 TuningConfig = Mapping[str, Any]
-"""A value for each of a target's tuning parameters. It is plain JSON, and decides the files."""
+"""A value for each of a target's tuning parameters. It is JSON, and determines the files built."""
 
 GRAPH, UNOPTIMIZED = "graph", "plain"
-"""The tuning parameter that says which graph a float model starts from, and its value for the
-unoptimized export."""
+"""The tuning parameter that selects which graph a float model starts from, and the value that
+selects the unoptimized export."""
 
 
 @dataclass(frozen=True)
 class Compiled:
     files: dict[Path, str]
-    """Each file's role, which the target's back end opens it by."""
+    """Each file's role, which tells the target's back end how to open it."""
     settings: dict[str, Any] | None = None
-    """In place of those that `Target.settings` gave."""
+    """Runtime settings that replace those from `Target.settings`."""
     can_run_here: bool = True
     notes: list[str] = field(default_factory=list)
 
 
 class Target(ABC):
     name: str
-    """That of its back end too."""
+    """The name of both the target and its back end."""
     cost_model: CostModel
     precisions: tuple[str, ...]
-    """The precisions that it can be asked for."""
+    """The precisions that a user can request."""
     cpu_dependent: tuple[str, ...] = ()
-    """The precisions that `auto` tries only where the CPU has them."""
+    """The precisions that `auto` tries only if the CPU supports them."""
     half_in_graph: tuple[str, ...] = ()
     """The precisions whose float operators are FP16 in the file itself."""
     is_default: bool = True
@@ -62,7 +62,7 @@ class Target(ABC):
         return self.precisions
 
     def tuning_parameters(self, precision: str) -> dict[str, tuple[Any, ...]]:
-        """The choices whose best value depends on the model or the machine, each default first."""
+        """The choices whose best value depends on the model or machine. Defaults come first."""
         return {}
 
     def default_config(self, precision: str) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class Target(ABC):
     def lower(
         self, model: ir.Model, config: TuningConfig, integers: Mapping[str, Integers]
     ) -> None:
-        """Turns the portable graph into this target's, with integer kernels for `integers`."""
+        """Lowers the portable graph in place, with integer kernels for the layers in `integers`."""
 
     def settings(self, precision: str, config: TuningConfig) -> dict[str, Any]:
         """The runtime's own options."""
@@ -81,7 +81,10 @@ class Target(ABC):
     def compile(
         self, model: TemporaryModel, precision: str, stem: Path, options: BuildOptions
     ) -> Compiled:
-        """Writes a lowered graph's files, named after `stem`. A refusal is a `SessionError`."""
+        """Writes a lowered graph's files, named after `stem`.
+
+        Raises `SessionError` if the runtime rejects the graph.
+        """
         file = stem.with_suffix(".onnx")
         file.write_bytes(file_bytes(model.load()))
         return Compiled({file: MODEL})
@@ -92,11 +95,11 @@ class Target(ABC):
         return open_session(self.name, model.path, threads=threads, settings=settings, timed=timed)
 
     def simulate(self, files: Sequence[ModelFile], threads: int | None) -> Session:
-        """Computes on the CPU what compiled files would, where they cannot run here."""
+        """Simulates the compiled files on the CPU, for when this machine cannot run them."""
         raise NotImplementedError
 
     def statistics(self, files: Sequence[ModelFile]) -> GraphStatistics:
-        """Of the files as saved, since what a runtime compiles them to depends on the CPU."""
+        """Statistics of the saved files, since the graph that a runtime compiles varies by CPU."""
         return onnx_statistics(with_role(files, MODEL)[0])
 
 

@@ -15,6 +15,9 @@ PORTABLE_RUNTIMES = (OnnxRuntime.name, OpenVino.name)
 
 
 def verifying_runtimes(targets: Iterable[Target]) -> tuple[str, ...]:
-    """The reference runtime always comes first, so that a fault elsewhere can be told from ours."""
+    """The runtimes that verify a graph for these targets.
+
+    The reference runtime comes first, so that another runtime's bug can be told apart from ours.
+    """
     needed = (runtime for target in targets for runtime in target.verified_on)
     return tuple(dict.fromkeys([REFERENCE_RUNTIME, *needed]))

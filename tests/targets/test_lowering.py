@@ -8,20 +8,18 @@ from hypothesis import strategies as st
 
 from hvexport.graph.shapes import dims
 from hvexport.rewrites.affines import fold_affines
+from hvexport.targets.onnxruntime.broadcasts import pack_broadcasts
 from hvexport.targets.onnxruntime.norms import norms_by_instance
 from hvexport.targets.openvino.epilogues import separate_transposes
+from hvexport.targets.openvino.pools import pool_by_convolution
 from hvexport.targets.openvino.quantizers import (
     gather_bytes,
     part_from_float_layers,
     quantize_early,
 )
 from hvexport.targets.openvino.views import chain_reshapes, overwrite_private_operands
-from hvexport.targets.passes.averages import (
-    mean_by_matrix,
-    pool_by_convolution,
-    resample_by_matrices,
-)
-from hvexport.targets.passes.packing import pack_broadcasts, pack_dot_products
+from hvexport.targets.passes.averages import mean_by_matrix, resample_by_matrices
+from hvexport.targets.passes.packing import pack_dot_products
 
 LEVELS = {"step": np.float32(0.05), "zero": np.uint8(128)}
 PAIR = ["QuantizeLinear", "DequantizeLinear"]

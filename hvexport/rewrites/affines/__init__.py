@@ -1,11 +1,11 @@
-"""Folds constant scales and shifts into the weights of a neighbour, however far data moves between.
+"""Folds a constant Mul or Add into a neighbouring layer's weights, across any data-movement ops.
 
     Conv -> BatchNorm                       Conv
     LayerNorm(g, b) -> windows -> Linear    LayerNorm -> windows -> Linear
     Linear -> heads -> q k^T -> * scale     Linear -> heads -> q k^T
 
-A layer upstream is tried first, then the layers downstream, then a norm or constant upstream.
-What nothing can absorb stays: a shift, for one, cannot cross zero padding.
+A layer upstream is tried first, then the layers downstream, then a norm or constant upstream. An op
+that nothing can absorb stays in the graph: an Add, for example, cannot cross zero padding.
 """
 
 from collections.abc import Callable, Iterable

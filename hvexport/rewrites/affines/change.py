@@ -1,4 +1,4 @@
-"""A scale or shift on its way to the weights that will absorb it."""
+"""A constant Mul or Add that is being propagated to the weights that will absorb it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from hvexport.graph.shapes import known_dims
 from hvexport.runtime.tensor_spec import Array
 
 Edits = list[Callable[[], None]]
-"""Changes to weights, made only once every path has been found to absorb its part."""
+"""Deferred weight updates. They run only once every path is known to absorb its part."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Change:
         return all(self.pattern.shape[axis] == 1 for axis in axes)
 
     def commutes_with(self, node: ir.Node) -> bool:
-        """Whether `node` selects, pads or averages only along axes on which the change is even."""
+        """Whether `node` only selects, pads or averages along axes where the change is uniform."""
         rank = self.pattern.ndim
         if any(len(known_dims(value)) != rank for value in (node.inputs[0], *node.outputs)):
             return False

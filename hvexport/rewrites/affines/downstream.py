@@ -1,4 +1,4 @@
-"""Leaving a scale or shift to the layers that read a tensor."""
+"""Folds a constant Mul or Add into the layers that consume a tensor."""
 
 import numpy as np
 import onnx_ir as ir
@@ -24,7 +24,7 @@ def absorb_downstream(value: ir.Value, change: Change) -> Edits | None:
 
 
 def fold_into_input(layer: Layer, change: Change) -> None:
-    """Makes `layer` apply `change`, which has one figure for each input channel, by itself."""
+    """Folds `change`, which has one value per input channel, into the parameters of `layer`."""
     weight = layer.weight * layer.per_weight(change.pattern.astype(np.float32))
     if change.scales:
         layer.update(weight=weight)
@@ -66,7 +66,7 @@ def _quantizer(node: ir.Node, change: Change) -> Edits | None:
     scale = change.pattern
     if constant(node.inputs[1]) is None or not change.scales or scale.size > 1 or scale.item() <= 0:
         return None
-    # The step is read when the edit is made: x * x brings one scale here twice.
+    # Read the quantizer's scale only when the edit runs: with x * x, the same change arrives twice.
     return [lambda: set_constant(node, 1, np.asarray(constant(node.inputs[1])) / scale.item())]
 
 

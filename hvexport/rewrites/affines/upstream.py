@@ -1,4 +1,4 @@
-"""Having a scale or shift applied by whatever makes a tensor."""
+"""Folds a constant Mul or Add into the operators that produce a tensor."""
 
 from collections.abc import Collection
 
@@ -16,7 +16,7 @@ from hvexport.runtime.tensor_spec import Array
 def absorb_upstream(
     value: ir.Value, change: Change, readers: Collection[ir.Node], layers_only: bool = False
 ) -> Edits | None:
-    """Edits after which `value` has `change` applied, if `readers` are all that would notice."""
+    """Edits that apply `change` to `value`. None unless `readers` are its only consumers."""
     node = value.producer()
     if node is None or node.domain or value.is_graph_output() or len(node.outputs) > 1:
         return None
@@ -105,16 +105,18 @@ def _constant(node: ir.Node, change: Change) -> Edits | None:
 
 
 def _small_gate(node: ir.Node, change: Change) -> Edits | None:
-    """Scaling a gate that has one figure a channel, or a row, costs next to nothing."""
-    pattern, whole = change.pattern, known_dims(node.outputs[0])
+    """Scales the gate instead, which is nearly free when it has one value per channel or row."""
+    pattern, output_dims = change.pattern, known_dims(node.outputs[0])
 
-    def takes_it(index: int) -> bool:
-        own = known_dims(node.inputs[index])
-        if len(own) != pattern.ndim or own == whole:
+    def can_absorb(index: int) -> bool:
+        gate_dims = known_dims(node.inputs[index])
+        if len(gate_dims) != pattern.ndim or gate_dims == output_dims:
             return False
-        return all(size in (1, room) for size, room in zip(pattern.shape, own, strict=True))
+        return all(
+            size in (1, gate_size) for size, gate_size in zip(pattern.shape, gate_dims, strict=True)
+        )
 
-    index = next(filter(takes_it, (0, 1)), None)
+    index = next(filter(can_absorb, (0, 1)), None)
     if index is None or not pattern.all():
         return None
     coefficients = 1 / pattern if (node.op_type, index) == ("Div", 1) else pattern

@@ -1,4 +1,4 @@
-"""Rewrites without which some target would refuse the graph or compute it wrongly."""
+"""Required rewrites: without them, some target would reject the graph or compute a wrong result."""
 
 from collections.abc import Callable
 

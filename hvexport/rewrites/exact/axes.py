@@ -1,4 +1,4 @@
-"""Pooling and resampling one axis at a time, from operators that every target reads alike.
+"""Pooling and resampling one axis at a time, using operators on which all targets agree.
 
 An axis is counted from the end (-1 is the last), so that no function here needs a rank.
 """
@@ -12,7 +12,7 @@ from hvexport.runtime.tensor_spec import Array
 
 Emit = Callable[..., ir.Value]
 TO_THE_END = int(np.iinfo(np.int32).max)  # OpenVINO computes indices in 32 bits
-_PRODUCT_UP_TO = 32  # inputs per tap: beyond this, gathering the taps beats a matrix product
+_MAX_MATMUL_INPUTS_PER_TAP = 32  # beyond this, gathering the taps is faster than a MatMul
 
 
 def static_sizes(value: ir.Value | None, start: int = 0) -> list[int] | None:
@@ -30,12 +30,12 @@ def _broadcasting(array: Array, axis: int) -> Array:
 
 
 def resample(emit: Emit, x: ir.Value, axis: int, weights: Array) -> ir.Value:
-    """y[j] = sum of weights[j, i] * x[i] along `axis`, in the cheapest plain form."""
+    """y[j] = sum of weights[j, i] * x[i] along `axis`, as a MatMul or as Gathers if cheaper."""
     outputs, inputs = weights.shape
     if outputs == inputs and np.array_equal(weights, np.eye(inputs)):
         return x
     taps = max(int(np.count_nonzero(weights, axis=1).max()), 1)
-    if taps > 1 and axis >= -2 and inputs <= _PRODUCT_UP_TO * taps:
+    if taps > 1 and axis >= -2 and inputs <= _MAX_MATMUL_INPUTS_PER_TAP * taps:
         return emit("MatMul", x, weights.T) if axis == -1 else emit("MatMul", weights, x)
     total = None
     for index in np.argsort(weights == 0, axis=1, kind="stable")[:, :taps].T:
@@ -82,7 +82,7 @@ def window_table(
 
 
 def clamped(table: Array, inside: Array) -> Array:
-    """Repeats a window's first real index in place of padding, which no maximum notices."""
+    """Replaces padding with each window's first in-bounds index, which cannot change a maximum."""
     first = np.take_along_axis(table, inside.argmax(1)[:, None], 1)
     return np.where(inside, table, first)
 
@@ -90,16 +90,16 @@ def clamped(table: Array, inside: Array) -> Array:
 def window_argmax(
     emit: Emit, x: ir.Value, sizes: ir.Value, tables: Sequence[Array | ir.Value]
 ) -> tuple[ir.Value, ir.Value]:
-    """The maxima over windows of the last axes, and where in the flattened map each first is.
+    """The maxima of windows over the last axes, and their indices in the flattened feature map.
 
-    The least position among equal values is taken, since runtimes break ties in ArgMax differently.
+    Ties go to the lowest index. ArgMax is not used, since runtimes break its ties differently.
     """
     count = emit("ReduceProd", sizes, keepdims=0)
-    places = emit("Reshape", emit("Range", 0, count, 1), sizes)
+    positions = emit("Reshape", emit("Range", 0, count, 1), sizes)
     for axis in range(-1, -len(tables) - 1, -1):
         windows = emit("Gather", x, tables[axis], axis=axis)
         x = emit("ReduceMax", windows, [axis], keepdims=0)
         winners = emit("Equal", windows, emit("Unsqueeze", x, [axis]))
-        found = emit("Where", winners, emit("Gather", places, tables[axis], axis=axis), count)
-        places = emit("ReduceMin", found, [axis], keepdims=0)
-    return x, places
+        found = emit("Where", winners, emit("Gather", positions, tables[axis], axis=axis), count)
+        positions = emit("ReduceMin", found, [axis], keepdims=0)
+    return x, positions

@@ -1,6 +1,6 @@
-"""Col2Im (PyTorch's `fold`), which TensorRT lacks, as a transpose and a sum along each axis.
+"""Decomposes Col2Im (PyTorch's `fold`), which TensorRT lacks, into a transpose and per-axis sums.
 
-Windows that tile the map need only the transpose. Left alone: sizes that are not constant.
+Windows that tile the feature map need only the transpose. Non-constant sizes are left alone.
 """
 
 import math
@@ -13,10 +13,10 @@ from hvexport.rewrites.exact import axes
 
 
 def spell_out_folds(model: ir.Model) -> int:
-    return sum(_spell_out(node) for node in nodes(model.graph, "Col2Im"))
+    return sum(_decompose(node) for node in nodes(model.graph, "Col2Im"))
 
 
-def _spell_out(node: ir.Node) -> bool:
+def _decompose(node: ir.Node) -> bool:
     x, image, block = operands(node)
     sizes, kernels, columns = constant(image), constant(block), axes.static_sizes(x, 1)
     if sizes is None or kernels is None or columns is None or x.dtype != ir.DataType.FLOAT:

@@ -1,9 +1,9 @@
-"""GroupNorm in forms that every target computes rightly.
+"""Rewrites GroupNorm into patterns that every target computes correctly.
 
-1. One group: a LayerNormalization over all axes but the batch, of the tensor as it is.
+1. With one group, it becomes a LayerNormalization over all axes but the batch, with no Reshape.
    Exporters write it as Reshape, InstanceNormalization, Reshape, or as GroupNormalization.
-2. GroupNormalization with more groups: Reshape, InstanceNormalization, Reshape.
-3. That form, with more than one group, is left alone.
+2. A GroupNormalization with more groups becomes Reshape, InstanceNormalization, Reshape.
+3. That three-node pattern with more than one group is left alone.
 """
 
 import numpy as np
@@ -25,12 +25,12 @@ Ones = dict[tuple[int, ...], ir.Value]
 
 
 def spell_out_group_norms(model: ir.Model) -> int:
-    ones: Ones = {}  # a scale is as large as a feature map, so norms of one shape share theirs
+    ones: Ones = {}  # each scale is as large as a feature map, so equal shapes share one
     native = sum(_native(node, ones) for node in nodes(model.graph, "GroupNormalization"))
     return native + sum(_reshaped(n, ones) for n in nodes(model.graph, "InstanceNormalization"))
 
 
-def _whole_map_norm(emit: Emitter, x: ir.Value, epsilon: float, ones: Ones) -> ir.Value:
+def _feature_map_norm(emit: Emitter, x: ir.Value, epsilon: float, ones: Ones) -> ir.Value:
     sizes = static_sizes(x, 1)
     if sizes is None:
         scale = emit("Expand", 1.0, emit("Shape", x, start=1))
@@ -44,26 +44,26 @@ def _native(node: ir.Node, ones: Ones) -> bool:
     if x.shape is None or x.dtype != ir.DataType.FLOAT:
         return False
     emit, groups = Emitter(node), attribute(node, "num_groups")
-    epsilon, lined_up = attribute(node, "epsilon", 1e-5), [-1, *[1] * (len(x.shape) - 2)]
+    epsilon, channel_shape = attribute(node, "epsilon", 1e-5), [-1, *[1] * (len(x.shape) - 2)]
     if groups == 1:
-        y = _whole_map_norm(emit, x, epsilon, ones)
+        y = _feature_map_norm(emit, x, epsilon, ones)
     else:
         y = emit("Reshape", x, [0, groups, -1])
         y = emit("InstanceNormalization", y, np.ones(groups), np.zeros(groups), epsilon=epsilon)
         y = emit("Reshape", y, emit("Shape", x))
-    y = emit("Mul", y, emit("Reshape", scale, lined_up))
-    replace(node.outputs[0], emit("Add", y, emit("Reshape", bias, lined_up)))
+    y = emit("Mul", y, emit("Reshape", scale, channel_shape))
+    replace(node.outputs[0], emit("Add", y, emit("Reshape", bias, channel_shape)))
     return True
 
 
 def _reshaped(node: ir.Node, ones: Ones) -> bool:
     grouped, scale, bias = operands(node)
     before, after = producer(grouped, "Reshape"), sole_consumer(node.outputs[0], "Reshape")
-    gain, shift = constant(scale), constant(bias)
-    if before is None or after is None or gain is None or shift is None:
+    scale_array, bias_array = constant(scale), constant(bias)
+    if before is None or after is None or scale_array is None or bias_array is None:
         return False
     x = operands(before)[0]
-    if gain.tolist() != [1] or shift.tolist() != [0] or x.dtype != ir.DataType.FLOAT:
+    if scale_array.tolist() != [1] or bias_array.tolist() != [0] or x.dtype != ir.DataType.FLOAT:
         return False
     if x.shape is None or grouped.shape is None or len(x.shape) < 2:
         return False
@@ -71,7 +71,7 @@ def _reshaped(node: ir.Node, ones: Ones) -> bool:
     if x.shape[0] != grouped.shape[0] and (target is None or target[0] != 0):
         return False
     emit = Emitter(after)
-    y = _whole_map_norm(emit, x, attribute(node, "epsilon", 1e-5), ones)
+    y = _feature_map_norm(emit, x, attribute(node, "epsilon", 1e-5), ones)
     if after.outputs[0].shape != x.shape:
         y = emit("Reshape", y, operands(after)[1])
     replace(after.outputs[0], y)

@@ -1,11 +1,11 @@
-"""A hand-written LayerNorm becomes the single operator, whose sums do not overflow in FP16.
+"""Fuses a hand-written LayerNorm into LayerNormalization, whose sums do not overflow in FP16.
 
     (x - mean) / sqrt(variance + epsilon) * weight + bias  ->  LayerNormalization
 
-1. The division may be a product with a reciprocal or a power of -1/2, and a mean a scaled sum.
-2. The variance may be unbiased, or the mean square less the squared mean, clamped or not.
-3. Over axes that are not the last, as for channels first, it goes between two transposes.
-4. `std + epsilon` is another function, and is left alone.
+1. The division may be a product with a reciprocal or a power of -1/2. A mean may be a scaled sum.
+2. The variance may be unbiased, or the mean square minus the squared mean, clamped or not.
+3. A norm over axes other than the last, as on channels-first data, goes between two Transposes.
+4. Dividing by `std + epsilon` is a different function, and is left alone.
 """
 
 import math
@@ -32,9 +32,9 @@ def fuse_layer_norms(model: ir.Model) -> int:
 
 
 def _fuse(node: ir.Node) -> bool:
-    for centred, spread in _quotients(node):
+    for centred, radicand in _quotients(node):
         found = _centring(centred)
-        variance, epsilon = _with_scalar(spread, "Add")
+        variance, epsilon = _with_scalar(radicand, "Add")
         if found is None or epsilon is None:
             continue
         x, axes = found
@@ -134,7 +134,7 @@ def _centring(value: ir.Value) -> tuple[ir.Value, Axes] | None:
 
 
 def _variance_factor(value: ir.Value, x: ir.Value, axes: Axes) -> float | None:
-    """The factor by which `value` is the variance of `x`, if it is."""
+    """The factor f such that `value` is f * variance(x, axes), or None if there is none."""
     clip = producer(value, "Clip")
     if clip and _scalar(operand(clip, 1)) == 0 and operand(clip, 2) is None:
         value = operands(clip)[0]
@@ -151,7 +151,7 @@ def _variance_factor(value: ir.Value, x: ir.Value, axes: Axes) -> float | None:
 
 
 def _affine(value: ir.Value, op_type: str, shape: list[int]) -> tuple[ir.Value, Array | None]:
-    """Takes in the next node, if it applies a constant that varies only within `shape`."""
+    """Absorbs the next node, if it applies a constant that broadcasts to `shape`."""
     node = sole_consumer(value, op_type)
     array = constant(node.inputs[node.inputs[0] is value]) if node else None
     if node is None or array is None or array.ndim > len(shape):
@@ -163,18 +163,18 @@ def _affine(value: ir.Value, op_type: str, shape: list[int]) -> tuple[ir.Value, 
     return node.outputs[0], np.broadcast_to(array, shape)
 
 
-def _emit(node: ir.Node, x: ir.Value, axes: Axes, epsilon: float, gain: float) -> None:
+def _emit(node: ir.Node, x: ir.Value, axes: Axes, epsilon: float, output_scale: float) -> None:
     assert x.shape is not None
     rank = len(x.shape)
     shape = [size if i in axes and isinstance(size, int) else 1 for i, size in enumerate(x.shape)]
     sizes = [shape[axis] for axis in axes]
     end, weight = _affine(node.outputs[0], "Mul", shape)
     end, bias = _affine(end, "Add", shape)
-    scale = (np.ones(sizes) if weight is None else weight.reshape(sizes)) * gain
+    scale = (np.ones(sizes) if weight is None else weight.reshape(sizes)) * output_scale
     shift = [] if bias is None else [bias.reshape(sizes)]
 
     emit, order = Emitter(node), [*(i for i in range(rank) if i not in axes), *axes]
-    moved = order != list(range(rank))
-    y = emit("Transpose", x, perm=order) if moved else x
+    transposed = order != list(range(rank))
+    y = emit("Transpose", x, perm=order) if transposed else x
     y = emit("LayerNormalization", y, scale, *shift, axis=-len(axes), epsilon=epsilon)
-    replace(end, emit("Transpose", y, perm=np.argsort(order).tolist()) if moved else y)
+    replace(end, emit("Transpose", y, perm=np.argsort(order).tolist()) if transposed else y)

@@ -1,9 +1,9 @@
-"""A Loop that appends one row a turn to a tensor that it carries gets a scan output instead.
+"""Gives a scan output to a Loop that appends one row per iteration to a loop-carried tensor.
 
     Loop(rows: Concat(rows, row))    ->    Concat(rows, Loop(scan: row))
 
-OpenVINO refuses a carried tensor that grows. Mask R-CNN pastes its masks in such a loop. A loop
-whose body also reads the rows so far is left alone.
+OpenVINO rejects a loop-carried tensor that grows. Mask R-CNN pastes its masks in such a loop. A
+loop whose body also reads the accumulated rows is left alone.
 """
 
 import onnx_ir as ir
@@ -38,7 +38,7 @@ def scan_appended_rows(model: ir.Model) -> int:
 
 def _join(loop: ir.Node, initial: ir.Value) -> None:
     emit, scanned = Emitter(loop), loop.outputs[-1]
-    # After no turn at all, OpenVINO returns an earlier run's rows, and a row's shape is unknown.
+    # After zero iterations, OpenVINO returns an earlier run's rows, and a row's shape is unknown.
     cut = emit.node("Slice", [None, [0], emit("Reshape", loop.inputs[0], [1]), [0]])
     count, row_shape = emit("Shape", cut.outputs[0], end=1), emit("Shape", initial, start=1)
     rows = emit("Reshape", cut.outputs[0], emit("Concat", count, row_shape, axis=0), allowzero=1)

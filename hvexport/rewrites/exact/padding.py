@@ -1,6 +1,6 @@
-"""Circular and negative padding, which not every target takes, as Slice and Concat.
+"""Decomposes circular and negative padding, which some targets lack, into Slice and Concat.
 
-Left alone: any other Pad, amounts that are not constant, and a wrap of more than one turn.
+Left alone: any other Pad, non-constant amounts, and circular padding longer than the axis.
 """
 
 import onnx_ir as ir
@@ -10,10 +10,10 @@ from hvexport.rewrites.exact.axes import wrap
 
 
 def spell_out_pads(model: ir.Model) -> int:
-    return sum(_spell_out(node) for node in nodes(model.graph, "Pad"))
+    return sum(_decompose(node) for node in nodes(model.graph, "Pad"))
 
 
-def _spell_out(node: ir.Node) -> bool:
+def _decompose(node: ir.Node) -> bool:
     x, mode = operands(node)[0], attribute(node, "mode", "constant")
     pads = constant(operand(node, 1))
     if pads is None or operand(node, 3) is not None or x.shape is None:

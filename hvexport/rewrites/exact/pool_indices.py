@@ -1,7 +1,7 @@
-"""MaxPool's indices and MaxUnpool, which TensorRT lacks, from Gather and ScatterElements.
+"""Builds MaxPool's indices and MaxUnpool, which TensorRT lacks, from Gather and ScatterElements.
 
-ONNX numbers positions through the whole tensor, batch and channels included.
-Left alone: maps of unknown size, and column-major indices.
+ONNX's indices refer to the whole flattened tensor, batch and channels included. Feature maps of
+unknown size and column-major indices are left alone.
 """
 
 import math
@@ -29,12 +29,12 @@ def _pool(node: ir.Node) -> bool:
         axes.clamped(*axes.window_table(size, w.count, w.kernel, w.stride, w.before, w.dilation))
         for size, w in zip(sizes, windows, strict=True)
     ]
-    maxima, places = axes.window_argmax(emit, x, emit.const(sizes), tables)
+    maxima, positions = axes.window_argmax(emit, x, emit.const(sizes), tables)
     starts = emit("Range", 0, emit("Size", x), math.prod(sizes))
     starts = emit(
         "Reshape", starts, emit("Concat", emit("Shape", x, end=2), [1] * len(sizes), axis=0)
     )
-    indices = emit("Add", places, starts)
+    indices = emit("Add", positions, starts)
     replace(node.outputs[0], maxima)
     replace(node.outputs[1], indices)
     return True

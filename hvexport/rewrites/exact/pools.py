@@ -1,4 +1,4 @@
-"""Pools with every window, divisor and padding explicit.
+"""Makes each pool's windows, divisor and padding explicit.
 
 1. `ceil_mode` and `auto_pad` become end padding.
 2. Padding that counts in an average, where windows also overhang it, becomes a Pad.
@@ -17,7 +17,7 @@ from hvexport.rewrites.exact import axes
 
 @dataclass(frozen=True)
 class Window:
-    """A pool along one axis. `reach` is `after` and the overhang that `ceil_mode` allows."""
+    """A pool along one axis. `reach` is the end padding `after` plus the `ceil_mode` overhang."""
 
     size: int | None
     kernel: int
@@ -35,7 +35,7 @@ class Window:
 
 
 def windows_of(node: ir.Node) -> list[Window] | None:
-    """None where the padding depends on a size that is not known."""
+    """One `Window` per spatial axis, or None if the padding depends on an unknown size."""
     kernels = attribute(node, "kernel_shape")
     rank, shape = len(kernels), operands(node)[0].shape
     strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))

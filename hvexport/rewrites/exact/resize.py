@@ -1,7 +1,7 @@
-"""A Resize that targets read differently becomes constant weights along each axis.
+"""Replaces a Resize that targets interpret differently with constant weights along each axis.
 
-The weights are read off ONNX Runtime, the reference for ONNX files, by resizing an identity matrix.
-Left alone: the ordinary forms (see `_is_ordinary`), and sizes that are not known.
+The weights come from resizing an identity matrix in ONNX Runtime, the reference for ONNX files. The
+common modes (see `_is_ordinary`) and resizes of unknown size are left alone.
 """
 
 import numpy as np
@@ -63,7 +63,11 @@ def _spans(node: ir.Node) -> dict[int, Span] | None:
 
 
 def _is_ordinary(node: ir.Node, spans: dict[int, Span]) -> bool:
-    """On the last two of four axes: nearest by a whole factor, or a plain linear or cubic one."""
+    """Whether all targets agree on this Resize.
+
+    They do on the last two of four axes, for nearest-neighbour by an integer factor and for
+    standard linear or cubic interpolation.
+    """
     shape = node.outputs[0].shape
     if shape is None or len(shape) != 4 or min(spans) < -2 or "axes" in node.attributes:
         return False

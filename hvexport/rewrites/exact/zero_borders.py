@@ -1,9 +1,10 @@
-"""Zeros of a computed size that are joined to both ends of a tensor become a Pad.
+"""Replaces dynamically sized zeros concatenated to both ends of a tensor with a Pad.
 
     Concat(ConstantOfShape(a), x, ConstantOfShape(b))    ->    Pad(x)
 
-OpenVINO may join in place, and then skip writing zeros whose size has not changed since the last
-run, so that old values show through. Zeros of a fixed size are folded before, and left alone.
+OpenVINO may concatenate in place, and then skip writing zeros whose size has not changed since the
+last run, which leaves stale values in the output. Zeros of a static size have already been folded
+into constants, and are left alone.
 """
 
 import onnx_ir as ir

@@ -4,9 +4,10 @@ Reshapes and transposes become views, and every operator that can work on its in
 stored does so. Data moves only where an operator needs an axis innermost, once, at low rank:
 
     tokens -> windows (rank 6) -> Linear -> heads -> attention -> heads back -> Linear -> tokens
-    tokens -> Linear -> [move] -> attention -> [move] -> Linear
+    tokens -> Linear -> Transpose -> attention -> Transpose -> Linear
 
-An operator with no rule here, or whose sizes are not known, gets its inputs as it had them.
+An operator that has no rule here, or whose shapes are unknown, gets its inputs in their original
+layout.
 """
 
 from collections.abc import Callable
@@ -74,11 +75,14 @@ def _token_region(graph: ir.Graph, style: LayoutStyle) -> set[ir.Node]:
 
 
 def _favours_tokens(graph: ir.Graph) -> bool:
-    """Attention between convolutions, on whole maps, needs no tokens: NCHW suits it as it is."""
-    work = [(layer.is_conv, layer.macs) for layer in layers(graph)]
-    in_linears = sum(count for is_conv, count in work if not is_conv)
+    """Whether the model gains from channels-last tokens: it has windows, or enough MACs in Linears.
+
+    Global attention between convolutions does not, since NCHW already suits it.
+    """
+    macs = [(layer.is_conv, layer.macs) for layer in layers(graph)]
+    in_linears = sum(count for is_conv, count in macs if not is_conv)
     cuts_windows = any(len(attribute(node, "perm", ())) > 5 for node in nodes(graph, "Transpose"))
-    return cuts_windows or in_linears > _LINEAR_SHARE * sum(count for _, count in work)
+    return cuts_windows or in_linears > _LINEAR_SHARE * sum(count for _, count in macs)
 
 
 def _reshape(storage: Storage, node: ir.Node) -> bool:

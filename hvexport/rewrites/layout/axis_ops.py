@@ -1,4 +1,7 @@
-"""Slices, joins and padding need only their own axes to be whole, wherever those are stored."""
+"""Layout rules for Slice, Split, Gather, Concat and Pad.
+
+These only need each axis that they act on to be a single dimension, anywhere in the stored tensor.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,16 +18,16 @@ from hvexport.rewrites.layout.view import Digit, Layout, View, home_order, rehom
 
 @dataclass(frozen=True)
 class Frame:
-    """A layout, as near a view's own as can be, in which some axes are one dimension each."""
+    """The layout closest to a view's own in which each of the given axes is a single dimension."""
 
     layout: Layout
     shape: list[int]
-    places: dict[int, int]  # the dimension of each such axis
+    places: dict[int, int]  # for each given axis, its index in `shape`
 
     @classmethod
     def of(cls, view: View, axes: Sequence[int]) -> Self:
         layout = view.layout
-        if not all(_is_whole(layout, view.along(axis)) for axis in axes):
+        if not all(_is_contiguous(layout, view.along(axis)) for axis in axes):
             layout = home_order(layout)
         for axis in sorted(axes):
             own = [index for index, digit in enumerate(layout) if digit.axis == axis]
@@ -47,7 +50,7 @@ class Frame:
         return cls(layout, [size for size, _ in shape], places)
 
     def resized(self, sizes: Dims) -> "Frame":
-        """The frame of a tensor that differs only along the framed axes."""
+        """The frame of a tensor whose sizes differ only along the given axes."""
         shape = list(self.shape)
         for axis, place in self.places.items():
             shape[place] = sizes[axis]
@@ -65,7 +68,7 @@ class Frame:
         return View.stored(shaped(result, frame.shape, like), sizes, frame.layout)
 
 
-def _is_whole(layout: Layout, digits: Layout) -> bool:
+def _is_contiguous(layout: Layout, digits: Layout) -> bool:
     start = layout.index(digits[0]) if digits else 0
     return layout[start : start + len(digits)] == digits
 

@@ -1,4 +1,4 @@
-"""Operators that treat each element alone work in any layout; their operands follow one."""
+"""Layout rules for elementwise operators, which work in any layout that their operands share."""
 
 from math import prod
 
@@ -23,7 +23,7 @@ def _elementwise(storage: Storage, node: ir.Node) -> bool:
     layout = (storage.leader(full) if full else View.of(output)).layout
     if len(full) == 1 and (product := producer(full[0].base, "MatMul")) and averages_rows(product):
         layout = home_order(layout)  # attention fuses with the transpose that follows it
-    # The newest operand's shape keeps a layer and the addition after it together, for fusion.
+    # Keep the newest operand's shape, so that no Reshape stops a layer fusing with the next Add.
     like = known_dims(max(full, key=storage.age).base) if full else sizes
     if full and all(view.layout != layout for view in full):
         like = ()
@@ -65,7 +65,7 @@ def _expand(storage: Storage, node: ir.Node) -> bool:
 
 
 def _shape(storage: Storage, node: ir.Node) -> bool:
-    """Reads the batch size off the model's input, so that no view is built to be measured."""
+    """Reads the batch size from the model's input, so that Shape never materializes a view."""
     emit, output = storage.emit, node.outputs[0]
     sizes = known_dims(node.inputs[0])[attribute(node, "start", 0) : attribute(node, "end")]
     result = emit.const(np.array([size if size % BATCH else 0 for size in sizes], np.int64))

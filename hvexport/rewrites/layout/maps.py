@@ -1,7 +1,8 @@
-"""Convolutions, pools and resizes want NCHW maps. Among tokens, each gets its own two transposes.
+"""Layout rules for convolutions, pools and resizes, which need NCHW feature maps.
 
-Those are always the plain rank-4 pair, right next to the operator: targets compute in a
-channels-last or blocked layout, and drop the pair only when they see it in that form.
+In a channels-last region, each gets its own pair of rank-4 Transposes, directly before and after
+it. Targets compute in a channels-last or blocked layout, and eliminate the pair only when it
+matches exactly that pattern.
 """
 
 from dataclasses import replace
@@ -15,7 +16,7 @@ from hvexport.graph.shapes import known_dims
 from hvexport.rewrites.layout.storage import Storage
 from hvexport.rewrites.layout.view import View
 
-_TO_TOKENS, _TO_MAP = [0, 2, 3, 1], [0, 3, 1, 2]
+_TO_NHWC, _TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
 _SPATIAL = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize")
 
 
@@ -26,27 +27,30 @@ def on_map(storage: Storage, node: ir.Node) -> bool:
     if view.is_dense:
         source = storage.dense(view)
     else:
-        source = storage.transpose(storage.dense(view.transpose(_TO_TOKENS)), _TO_MAP)
+        source = storage.transpose(storage.dense(view.transpose(_TO_NHWC)), _TO_NCHW)
     others = [value and storage.dense(storage.view(value)) for value in node.inputs[1:]]
     result = storage.again(node, [source, *others], known_dims(output))
-    if _only_feeds_maps(output) or 1 in known_dims(output)[1:2]:
+    if _only_feeds_spatial_ops(output) or 1 in known_dims(output)[1:2]:
         storage.views[output] = View.of(result)
     else:
-        tokens = View.of(storage.transpose(result, _TO_TOKENS))
+        tokens = View.of(storage.transpose(result, _TO_NHWC))
         rows = storage.reshape(tokens.base, storage.matrix(tokens.along(0, 1, 2), tokens.dims[3]))
-        storage.views[output] = replace(tokens, base=rows).transpose(_TO_MAP)
+        storage.views[output] = replace(tokens, base=rows).transpose(_TO_NCHW)
     return True
 
 
-def _only_feeds_maps(value: ir.Value) -> bool:
+def _only_feeds_spatial_ops(value: ir.Value) -> bool:
     seen, pending = set(), list(value.consumers())
     while pending:
         node = pending.pop()
         if node in seen:
             continue
         seen.add(node)
-        whole_map = node.op_type == "LayerNormalization" and attribute(node, "axis") in (1, -3)
-        if node.op_type in UNARY | BROADCASTING or whole_map:
+        over_feature_map = node.op_type == "LayerNormalization" and attribute(node, "axis") in (
+            1,
+            -3,
+        )
+        if node.op_type in UNARY | BROADCASTING or over_feature_map:
             pending += node.outputs[0].consumers()
         elif node.op_type not in _SPATIAL or ((layer := Layer.at(node)) and layer.can_be_matmul):
             return False

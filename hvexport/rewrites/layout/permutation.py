@@ -1,4 +1,4 @@
-"""Any permutation of axes as few transposes of low rank."""
+"""Decomposes any permutation of axes into a few low-rank transposes."""
 
 from collections.abc import Sequence
 from math import prod
@@ -13,7 +13,7 @@ class Step(NamedTuple):
 
     @property
     def run(self) -> int:
-        """How many elements stay together, which is what makes a transpose cheap."""
+        """How many elements stay contiguous. Longer runs make a transpose cheaper."""
         return self.sizes[-1] if self.perm[-1] == len(self.perm) - 1 else 1
 
     def inverse(self) -> "Step":
@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
 
 def merged(sizes: Sequence[int], perm: Sequence[int]) -> Step:
-    """The same movement, with axes that stay neighbours made one."""
+    """The same transpose, with axes that stay adjacent merged into one."""
     groups: list[list[int]] = []
     for axis in perm:
         if groups and groups[-1][-1] == axis - 1:
@@ -52,7 +52,7 @@ def _outermost_first(whole: Step, max_rank: int) -> list[Step]:
         return [whole] if len(perm) > 1 else []
     # Moving one axis forwards is a transpose of rank 4 at most, and leaves a smaller problem.
     slot = next(index for index, axis in enumerate(perm) if axis != index)
-    move = [axis for axis in range(len(perm)) if axis != perm[slot]]
-    move.insert(slot, perm[slot])
-    rest = merged([sizes[axis] for axis in move], [move.index(axis) for axis in perm])
-    return [merged(sizes, move), *_outermost_first(rest, max_rank)]
+    first_perm = [axis for axis in range(len(perm)) if axis != perm[slot]]
+    first_perm.insert(slot, perm[slot])
+    rest = merged([sizes[axis] for axis in first_perm], [first_perm.index(axis) for axis in perm])
+    return [merged(sizes, first_perm), *_outermost_first(rest, max_rank)]

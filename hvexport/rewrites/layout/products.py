@@ -1,4 +1,4 @@
-"""Matrix products need the summed axis innermost; the order of all other digits is free."""
+"""Layout rules for MatMul and Conv: the reduction axis must be innermost, the rest in any order."""
 
 from dataclasses import replace
 
@@ -35,7 +35,7 @@ def _matrix(value: ir.Value | None) -> Array | None:
 
 
 def _resample(storage: Storage, node: ir.Node, view: View, axis: int, matrix: Array) -> bool:
-    """A constant matrix applied along an axis that is not innermost, with nothing moved."""
+    """Applies a constant matrix along an axis that is not innermost, without moving data."""
     frame, output = Frame.of(view, [axis]), node.outputs[0]
     place = next(index for index, digit in enumerate(frame.layout) if digit.axis == axis)
     outer, inner = size_of(frame.layout[:place]), size_of(frame.layout[place + 1 :])
@@ -63,7 +63,7 @@ def _linear(storage: Storage, node: ir.Node, view: View) -> None:
 
 
 def _conv(storage: Storage, node: ir.Node) -> bool:
-    """A convolution whose patches tile the map is a MatMul on channels-last data."""
+    """A convolution whose patches tile the feature map is a MatMul on channels-last data."""
     view, layer = storage.view(node.inputs[0]), Layer.at(node)
     if node not in storage.token_region or layer is None or not layer.can_be_matmul:
         return on_map(storage, node)
@@ -112,13 +112,13 @@ def _batched(storage: Storage, node: ir.Node, left: View, right: View) -> bool:
         lead = [size if kind and kind[side] else 1 for size, kind in shape]
         inputs.append(_operand(storage, view, digits, lead, down, across))
     result = storage.again(node, inputs, [*(size for size, _ in shape), *sizes[row:]])
-    # The columns were a channel if they were innermost, and then heads are one with them.
+    # Columns that were innermost were channels, so they can merge with the heads again.
     storage.define(output, result, batch + rows + _as_channel(batch + rows, columns))
     return True
 
 
 def _batch_shape(left: View, batch: Layout, rows: Layout, summed: Layout) -> list[int]:
-    """(windows, heads), the form in which targets recognise attention."""
+    """The batch dimensions as (windows, heads), the shape in which targets recognise attention."""
     stored = known_dims(left.base)
     if left.layout == batch + rows + summed and stored[2:] == (size_of(rows), size_of(summed)):
         return list(stored[:2])
@@ -128,7 +128,7 @@ def _batch_shape(left: View, batch: Layout, rows: Layout, summed: Layout) -> lis
 
 
 def _as_channel(others: Layout, columns: Layout) -> Layout:
-    """`columns`, at home inside all the `others`, which came from another tensor."""
+    """`columns`, made innermost in the home layout of `others`, digits of another tensor."""
     lowest = min((digit.home for digit in others), default=0)
     if all(digit.home < lowest for digit in columns):
         return columns
@@ -138,7 +138,10 @@ def _as_channel(others: Layout, columns: Layout) -> Layout:
 def _operand(
     storage: Storage, view: View, batch: Layout, lead: list[int], down: Layout, across: Layout
 ) -> ir.Value:
-    """Keys are moved as queries are, and then swapped by a Transpose that targets can fuse."""
+    """Materializes one operand of a batched MatMul.
+
+    Keys are laid out like queries, and then transposed by a Transpose that targets can fuse.
+    """
     swapped = bool(down and across) and view.layout[-1].axis == down[0].axis
     if swapped and constant(view.base) is None:
         source = _operand(storage, view, batch, lead, across, down)
@@ -150,7 +153,7 @@ def _operand(
         if storage.style.rows_outermost:
             source = storage.arrange(view, down + batch + across, [rows, *lead, width])
             return storage.transpose(source, [1, 2, 0, 3])
-        # Windows first and heads second, in just the Transpose that targets fuse with attention.
+        # Windows first and heads second: exactly the Transpose that targets fuse into attention.
         for cut in range(len(batch)):
             if size_of(batch[cut:]) == lead[1]:
                 layout = batch[:cut] + down + batch[cut:] + across

@@ -1,4 +1,4 @@
-"""Norms, softmax and reductions do not care in which order they meet their elements."""
+"""Layout rules for norms, softmax and reductions, which accept their elements in any order."""
 
 from itertools import takewhile
 

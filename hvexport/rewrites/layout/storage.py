@@ -1,4 +1,4 @@
-"""The views of one graph, and the nodes that move data when a view must become a tensor."""
+"""Tracks a graph's views, and emits the data-movement ops that materialize a view as a tensor."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -24,8 +24,8 @@ class LayoutStyle:
     or all."""
     max_rank: int = 5
     rows_outermost: bool = False
-    """Attention reads (tokens, windows, heads, channels) through a Transpose, for a target that
-    can do so in place. Heads then never move."""
+    """Attention reads (tokens, windows, heads, channels) through a Transpose, for a target that can
+    do so without a copy. Splitting heads then moves no data."""
     leading_one: bool = True
     """Tokens are (1, rows, channels) rather than (rows, channels)."""
 
@@ -38,7 +38,7 @@ class Storage:
         self.style, self.token_region = style, token_region
         self.views: dict[ir.Value, View] = {}
         self.tokens: set[ir.Value] = set()
-        self._made: dict[Hashable, ir.Value] = {}
+        self._emitted: dict[Hashable, ir.Value] = {}
         self._ages: dict[ir.Value, int] = {}
 
     def view(self, value: ir.Value | None) -> View:
@@ -46,13 +46,16 @@ class Storage:
         return self.views.get(value) or View.of(value)
 
     def define(self, value: ir.Value, base: ir.Value, layout: Layout) -> None:
-        """Says that `value` is `base` read through `layout`."""
+        """Records that `value` is `base` read through `layout`."""
         self.views[value] = View.stored(base, known_dims(value), layout)
         self._ages.setdefault(base, len(self._ages))
 
     def leader(self, views: Iterable[View]) -> View:
-        """The operand whose layout the others take: one at home, then one that Linears can read,
-        and then the oldest, which in a residual block is the stream."""
+        """The operand whose layout the others adopt.
+
+        Prefers one in its home layout (see `Digit.home`), then one that Linears can read directly,
+        then the oldest, which in a residual block is the residual stream.
+        """
         return min(views, key=lambda v: (not v.is_home, v.base not in self.tokens, self.age(v)))
 
     def age(self, view: View) -> int:
@@ -78,8 +81,10 @@ class Storage:
         return self.reshape(value, sizes)
 
     def arrange(self, view: View, layout: Layout, sizes: Sequence[int]) -> ir.Value:
-        """A tensor of shape `sizes` whose memory runs through `layout`. The digits may be those
-        of another view with the same axes."""
+        """Materializes `view` as a tensor of shape `sizes`, stored in the order of `layout`.
+
+        The digits of `layout` may come from another view with the same axes.
+        """
         split = logical_order(layout)
         view = self.reshaped(view, [digit.size for digit in split])
         return self.dense(view.transpose([split.index(digit) for digit in layout]), sizes)
@@ -88,17 +93,19 @@ class Storage:
         if dims(value) == tuple(sizes):
             return value
         key = (unshaped(value), tuple(sizes))
-        if key not in self._made:
-            self._made[key] = reshape(self.emit, value, sizes)
-        return self._made[key]
+        if key not in self._emitted:
+            self._emitted[key] = reshape(self.emit, value, sizes)
+        return self._emitted[key]
 
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
-        """Exactly this Transpose, with no axes merged."""
+        """Emits exactly this Transpose, without merging any axes."""
         key = (value, *perm)
-        if key not in self._made:
+        if key not in self._emitted:
             sizes = [known_dims(value)[axis] for axis in perm]
-            self._made[key] = shaped(self.emit("Transpose", value, perm=list(perm)), sizes, value)
-        return self._made[key]
+            self._emitted[key] = shaped(
+                self.emit("Transpose", value, perm=list(perm)), sizes, value
+            )
+        return self._emitted[key]
 
     def matrix(self, rows: Layout, width: int) -> list[int]:
         """The shape in which Linears and norms work."""
@@ -107,24 +114,24 @@ class Storage:
     def again(
         self, node: ir.Node, inputs: Sequence[Any], sizes: Sequence[int], **changes: Any
     ) -> ir.Value:
-        """The operator of `node` on other inputs, with an output of shape `sizes`."""
+        """Emits a copy of `node` on other inputs, with an output of shape `sizes`."""
         attrs = {**attributes(node), **changes}
-        made = self.emit.node(node.op_type, inputs, domain=node.domain, **attrs)
-        return shaped(made.outputs[0], sizes, node.outputs[0])
+        copy = self.emit.node(node.op_type, inputs, domain=node.domain, **attrs)
+        return shaped(copy.outputs[0], sizes, node.outputs[0])
 
     def _transpose(self, value: ir.Value, sizes: Dims, perm: tuple[int, ...]) -> ir.Value:
         key = (unshaped(value), sizes, perm)
-        if key not in self._made:
+        if key not in self._emitted:
             if (finer := _refined(known_dims(value), sizes, perm, self.style.max_rank)) is not None:
                 sizes, perm = known_dims(value), finer
-            self._made[key] = self.transpose(self.reshape(value, sizes), perm)
-        return self._made[key]
+            self._emitted[key] = self.transpose(self.reshape(value, sizes), perm)
+        return self._emitted[key]
 
 
 def runs(layout: Layout, kinds: Sequence[Hashable], like: Dims = ()) -> list[tuple[int, Any]]:
     """A shape for `layout` in which no axis mixes kinds of digit, as (size, kind) pairs.
 
-    It is `like` where that will do, which saves a Reshape.
+    The shape `like` is used if it qualifies, which saves a Reshape.
     """
     grouped = [
         (size_of(digit for digit, _ in group), kind)
@@ -147,7 +154,7 @@ def _perm(view: View) -> list[int]:
 
 
 def _refined(have: Dims, sizes: Dims, perm: Dims, max_rank: int) -> Dims | None:
-    """`perm` for a tensor of shape `have`, if its axes only subdivide those of `sizes`."""
+    """Adapts `perm` to a tensor of shape `have`, if its axes only subdivide those of `sizes`."""
     bounds = strides(sizes)
     if len(have) > max_rank or not set(bounds) <= {*strides(have)}:
         return None

@@ -1,8 +1,9 @@
 """A tensor seen through an index map, so that reshapes and transposes compose for free.
 
-Each axis of a view is a mixed-radix number. A digit of it has a size, and a stride in the stored
-tensor. Reshaping regroups digits and transposing reorders axes; neither moves data. A window
-partition of a 56-row map is thus no more than reading the row as the two digits (8, 7).
+The index along each axis of a view is a mixed-radix number. Each of its digits has a size, and a
+stride in the stored tensor. Reshaping regroups digits and transposing reorders axes; neither moves
+data. For example, partitioning a 56-row feature map into windows just reads the row index as the
+two digits (8, 7).
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,14 +19,16 @@ from hvexport.graph.shapes import Dims, known_dims
 @dataclass(frozen=True)
 class Digit:
     axis: int
-    place: int  # its weight in the index along the axis
+    place: int  # its place value in the index along the axis
     size: int
     stride: int
-    home: int  # its stride in the layout that the data left, and will likely return to
+    home: int
+    """Its stride in the home layout: the one that the data had before it was rearranged, and will
+    likely return to."""
 
 
 Layout = list[Digit]
-"""Digits in an order of storage, outermost first."""
+"""Digits in storage order, outermost first."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class View:
 
     @classmethod
     def stored(cls, base: ir.Value, sizes: Sequence[int], layout: Layout) -> Self:
-        """The view of `base`, whose memory runs through `layout`."""
+        """The view of `base`, which is stored in the order of `layout`."""
         layout = [digit for digit in layout if digit.size > 1]
         steps = strides([digit.size for digit in layout])
         digits = (replace(digit, stride=step) for digit, step in zip(layout, steps, strict=True))
@@ -55,7 +58,7 @@ class View:
 
     @property
     def is_dense(self) -> bool:
-        """Whether memory is in the order of the axes."""
+        """Whether the storage order is the logical order of the axes."""
         return self.layout == list(self.digits)
 
     @property
@@ -67,9 +70,10 @@ class View:
         return [digit for digit in self.digits if digit.axis in axes]
 
     def around(self, *axes: int) -> tuple[Layout, Layout]:
-        """A layout with these axes innermost: the other digits, and theirs.
+        """A layout with these axes innermost, as (the other axes' digits, these axes' digits).
 
-        If data must move for that, the others go home, so that it need not move again.
+        If that needs a transpose, the other digits return to their home order in the same step, so
+        that the data need not move again.
         """
         inner = [digit for digit in self.layout if digit.axis in axes]
         outer = [digit for digit in self.layout if digit.axis not in axes]
@@ -80,7 +84,7 @@ class View:
         return View(self.base, tuple(self.dims[i] for i in perm), tuple(logical_order(digits)))
 
     def reshape(self, sizes: Sequence[int]) -> "View | None":
-        """None where the new axes cut across digits, as 2 x 3 transposed and read as 2 x 3 do."""
+        """None if the new axes cut across digits, as when a transposed 2 x 3 is read as 2 x 3."""
         for joinable in (_follows_everywhere, _follows_in_memory):
             digits = _regroup(_joined(self.digits, joinable), sizes)
             if digits is not None:
@@ -105,7 +109,7 @@ def home_order(digits: Iterable[Digit]) -> Layout:
 
 
 def rehomed(layout: Layout) -> Layout:
-    """`layout` with gapless homes in the same order, after an operator has changed sizes."""
+    """Recomputes contiguous home strides in the same order, after an operator changed sizes."""
     order = sorted(range(len(layout)), key=lambda index: -layout[index].home)
     homes = dict(zip(order, strides([layout[index].size for index in order]), strict=True))
     return [replace(digit, home=homes[index]) for index, digit in enumerate(layout)]
@@ -129,18 +133,18 @@ def _joined(digits: Sequence[Digit], joinable: Callable[[Digit, Digit], bool]) -
 
 
 def _regroup(digits: Layout, sizes: Sequence[int]) -> Layout | None:
-    """Deals `digits` out to axes of these sizes, from the innermost, splitting where needed."""
-    dealt: Layout = []
+    """Assigns `digits` to axes of these sizes, innermost first, splitting digits where needed."""
+    assigned: Layout = []
     for axis in reversed(range(len(sizes))):
         place = 1
         while place < sizes[axis]:
-            digit, room = digits.pop(), sizes[axis] // place
-            size = min(digit.size, room)
-            if digit.size % size or room % size:
+            digit, remaining = digits.pop(), sizes[axis] // place
+            size = min(digit.size, remaining)
+            if digit.size % size or remaining % size:
                 return None
             if size < digit.size:
                 rest = digit.size // size
                 digits.append(Digit(0, 1, rest, digit.stride * size, digit.home * size))
-            dealt.append(Digit(axis, place, size, digit.stride, digit.home))
+            assigned.append(Digit(axis, place, size, digit.stride, digit.home))
             place *= size
-    return dealt[::-1]
+    return assigned[::-1]

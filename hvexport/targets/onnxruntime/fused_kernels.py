@@ -1,4 +1,4 @@
-"""ONNX Runtime's own float operators, which its optimiser does not always find."""
+"""Inserts ONNX Runtime's fused float operators, which its optimiser does not always find."""
 
 from math import prod
 
@@ -44,7 +44,7 @@ def fuse_small_biases(model: ir.Model) -> int:
 
 
 def fuse_product_transposes(model: ir.Model) -> int:
-    """FusedMatMul reads an operand swapped, or with its rows outermost, without moving it."""
+    """Folds Transposes into FusedMatMul, which reads transposed or rows-first operands in place."""
     fused = 0
     for node in nodes(model.graph, "MatMul"):
         ranks = {len(dims(value) or ()) for value in node.inputs}

@@ -1,4 +1,7 @@
-"""INT8 as ONNX Runtime's integer operators. It would run Q/DQ with float outputs in float."""
+"""Lowers INT8 layers to ONNX Runtime's integer operators.
+
+Q/DQ is not used, because ONNX Runtime would run a Q/DQ layer with a float output in float.
+"""
 
 from collections.abc import Mapping
 
@@ -21,7 +24,7 @@ def insert_integer_kernels(model: ir.Model, integers: Mapping[str, Integers]) ->
 
 
 def _declared(value: ir.Value, like: ir.Value, dtype: ir.DataType, perm: list[int]) -> ir.Value:
-    """ONNX cannot infer the shapes of these operators."""
+    """Sets the type and shape of `value`, which ONNX cannot infer for these operators."""
     value.dtype = dtype
     if like.shape is not None:
         value.shape = ir.Shape([like.shape[axis] for axis in perm]) if perm else like.shape
@@ -29,23 +32,33 @@ def _declared(value: ir.Value, like: ir.Value, dtype: ir.DataType, perm: list[in
 
 
 def _matmul(layer: Layer, found: Integers) -> ir.Value:
-    emit, (whole, steps), (step, zero) = (
+    emit, (weights, steps), (step, zero) = (
         Emitter(layer.node),
         found.weights(layer),
         found.input.levels,
     )
     source = emit("QuantizeLinear", layer.input, step, zero)
-    inputs = [source, whole.T, step, steps, zero, None, layer.bias]
+    inputs = [source, weights.T, step, steps, zero, None, layer.bias]
     result = emit("MatMulIntegerToFloat", *inputs, domain=DOMAIN)
     return _declared(result, layer.output, ir.DataType.FLOAT, [])
 
 
 def _conv(layer: Layer, found: Integers) -> ir.Value:
-    emit, (whole, steps) = Emitter(layer.node), found.weights(layer)
-    given, made = found.input.levels, found.output_range(layer).levels
-    source = emit("Transpose", emit("QuantizeLinear", layer.input, *given), perm=[0, 2, 3, 1])
-    bias = np.rint(layer.bias.astype(np.float64) / steps / given[0]).clip(-(2**30), 2**30)
-    inputs = [source, *given, whole, steps, np.int8(0), *made, bias.astype(np.int32)]
+    emit, (weights, steps) = Emitter(layer.node), found.weights(layer)
+    input_levels, output_levels = found.input.levels, found.output_range(layer).levels
+    source = emit(
+        "Transpose", emit("QuantizeLinear", layer.input, *input_levels), perm=[0, 2, 3, 1]
+    )
+    bias = np.rint(layer.bias.astype(np.float64) / steps / input_levels[0]).clip(-(2**30), 2**30)
+    inputs = [
+        source,
+        *input_levels,
+        weights,
+        steps,
+        np.int8(0),
+        *output_levels,
+        bias.astype(np.int32),
+    ]
     result = emit("QLinearConv", *inputs, domain=DOMAIN, channels_last=1, **attributes(layer.node))
     _declared(result, layer.output, ir.DataType.UINT8, [0, 2, 3, 1])
-    return emit("Transpose", emit("DequantizeLinear", result, *made), perm=[0, 3, 1, 2])
+    return emit("Transpose", emit("DequantizeLinear", result, *output_levels), perm=[0, 3, 1, 2])

@@ -1,4 +1,4 @@
-"""A LayerNorm is an instance norm of each row, which has a leaner kernel, and a scale and shift."""
+"""Lowers LayerNorm to a per-row InstanceNormalization, a faster kernel, plus a Mul and an Add."""
 
 from math import prod
 
@@ -8,12 +8,12 @@ import onnx_ir as ir
 from hvexport.graph.edit import Emitter, attribute, constant, nodes, operands, replace
 from hvexport.graph.shapes import dims, reshape
 
-# On wider rows, two more passes cost more than the leaner kernel saves.
+# On wider rows, the separate Mul and Add cost more than the faster kernel saves.
 _WIDEST_WITH_AFFINE = 32
 
 
 def norms_by_instance(model: ir.Model, rows_too: bool) -> int:
-    """Without `rows_too`, only norms over a whole map, which would read a map-sized scale."""
+    """Without `rows_too`, lowers only the norms whose scale is as large as a feature map."""
     changes = 0
     for node in nodes(model.graph, "LayerNormalization"):
         sizes, affine = dims(node.inputs[0]), [constant(v) for v in operands(node)[1:]]
@@ -26,8 +26,8 @@ def norms_by_instance(model: ir.Model, rows_too: bool) -> int:
             for op_type, array, neutral in zip(("Mul", "Add"), arrays, (1, 0), strict=False)
             if (array != neutral).any()
         ]
-        pays = width <= _WIDEST_WITH_AFFINE or not steps
-        if pays and (rows_too or arrays[0].ndim > 1):
+        is_faster = width <= _WIDEST_WITH_AFFINE or not steps
+        if is_faster and (rows_too or arrays[0].ndim > 1):
             emit = Emitter(node)
             normalised = emit(
                 "InstanceNormalization",

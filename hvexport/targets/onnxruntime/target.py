@@ -13,6 +13,7 @@ from hvexport.rewrites.affines import fold_affines
 from hvexport.rewrites.layout import LayoutStyle
 from hvexport.rewrites.simplify import tidy
 from hvexport.targets.base import GRAPH, UNOPTIMIZED, Target, TuningConfig
+from hvexport.targets.onnxruntime.broadcasts import pack_broadcasts
 from hvexport.targets.onnxruntime.fused_kernels import (
     fuse_product_transposes,
     fuse_silus,
@@ -22,7 +23,7 @@ from hvexport.targets.onnxruntime.integer_kernels import insert_integer_kernels
 from hvexport.targets.onnxruntime.norms import norms_by_instance
 from hvexport.targets.passes.averages import mean_by_matrix, resample_by_matrices
 from hvexport.targets.passes.maxima import max_pool_by_reduction
-from hvexport.targets.passes.packing import pack_broadcasts, pack_dot_products
+from hvexport.targets.passes.packing import pack_dot_products
 from hvexport.targets.passes.restructure import restructure
 
 # Each of these fusions is slower on a CPU than the operators that it replaces.
@@ -32,9 +33,10 @@ _SLOW_FUSIONS = ["BiasGeluFusion", "MatMulAddFusion", "SkipLayerNormFusion"]
 def _saving(point: QuantizationPoint, encoding: Encoding) -> float:
     scales, shifts = encoding.alpha > 0, encoding.shifted
     passes = (scales and not point.absorbs_scale) + (shifts and not point.absorbs_shift)
-    passes = passes or (point.reads_norm and (scales or shifts))  # it loses the leaner kernel
+    # A norm that absorbs the equalization can no longer use the faster kernel.
+    passes = passes or (point.reads_norm and (scales or shifts))
     arithmetic = (0.016 if point.is_depthwise else 0.0026) * point.macs
-    reorders = 0.12 * point.is_conv  # a float convolution among tokens must have its own layout
+    reorders = 0.12 * point.is_conv  # a float convolution among tokens needs layout conversions
     return arithmetic + 0.03 * point.weights + (reorders - 0.06 - 0.12 * passes) * point.input_size
 
 
@@ -62,7 +64,7 @@ class OnnxRuntime(Target):
     def lower(
         self, model: ir.Model, config: TuningConfig, integers: Mapping[str, Integers]
     ) -> None:
-        if not config:  # FP16 is for other providers, which want the standard operators
+        if not config:  # FP16 is for other execution providers, which need standard operators
             return
         style = LayoutStyle(
             config["pointwise"], rows_outermost=config["heads"] == "in place", leading_one=False
@@ -70,7 +72,7 @@ class OnnxRuntime(Target):
         resample_by_matrices(model)
         max_pool_by_reduction(model)
         if integers:
-            # The second layout then moves 8-bit data, and cancels the convolutions' transposes.
+            # The second layout pass moves 8-bit data and cancels the convolutions' Transposes.
             restructure(model, style)
             insert_integer_kernels(model, integers)
             fold_affines(model)
@@ -88,6 +90,6 @@ class OnnxRuntime(Target):
         return {
             "disabled_optimizers": _SLOW_FUSIONS,
             "session.disable_quant_qdq": "1",
-            # Its memory pattern shares buffers all the same, and then runs up to a fifth faster.
+            # Memory patterns still share buffers without this, and run up to 20% faster.
             "enable_mem_reuse": False,
         }

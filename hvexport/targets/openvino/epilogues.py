@@ -1,8 +1,8 @@
-"""OpenVINO drops the transposes around a convolution only where it finds them in one form.
+"""Puts the Transposes around convolutions into the only pattern that OpenVINO eliminates.
 
 1. Transpose -> several readers                      a Transpose for each
-2. map -> tokens -> map                              the map itself
-3. Conv -> Transpose -> activation, scale or shift   the Transpose last, so that the rest is fused
+2. NCHW -> tokens -> NCHW                            the original tensor
+3. Conv -> Transpose -> activation, Mul or Add       the Transpose last, so that the rest is fused
 """
 
 import onnx_ir as ir
@@ -35,8 +35,8 @@ def separate_transposes(model: ir.Model) -> None:
                 reader.replace_input_with(index, own)
 
 
-def _undoes(to_map: ir.Node, before: ir.Node) -> bool:
-    sizes = dims(to_map.outputs[0])
+def _undoes(to_nchw: ir.Node, before: ir.Node) -> bool:
+    sizes = dims(to_nchw.outputs[0])
     same = sizes is not None and sizes == dims(before.inputs[0])
     return same and tuple(attribute(before, "perm", ())) == (0, 2, 3, 1)
 
@@ -59,7 +59,7 @@ def finish_before_transposing(model: ir.Model) -> int:
 
 
 def _to_tokens(chain: list[ir.Node]) -> bool:
-    """Whether `chain` only makes a map channels-last, and keeps its channels the last axis."""
+    """Whether `chain` only converts NCHW to channels-last, and keeps channels as the last axis."""
     first, *rest = chain
     channels = known_dims(first.outputs[0])[-1]
     return tuple(attribute(first, "perm", ())) == (0, 2, 3, 1) and all(

@@ -1,6 +1,6 @@
-"""Where OpenVINO runs a quantizer fastest. With one scale, it commutes with any selection.
+"""Moves each quantizer to where OpenVINO runs it fastest.
 
-1. Reshape, Transpose, Gather or MaxPool -> quantizer    the quantizer first, and 8-bit data moves
+1. Reshape, Transpose, Gather or MaxPool -> quantizer    the quantizer first, so 8-bit data moves
 2. quantizer -> Transpose                                quantizer -> Gather
 3. float Linear -> quantizer                             a Reshape between them
 """
@@ -30,7 +30,7 @@ _KEEP_LEVELS = ("Reshape", "Transpose", "Gather", "MaxPool")
 
 
 def quantize_early(model: ir.Model) -> int:
-    """For Q/DQ pairs with one scale, which commute with whatever only selects elements."""
+    """Hoists per-tensor Q/DQ pairs above ops that only select elements, with which they commute."""
     moved = 0
     for quantize in nodes(model.graph, "QuantizeLinear"):
         dequantize = sole_consumer(quantize.outputs[0], "DequantizeLinear")
@@ -49,7 +49,7 @@ def quantize_early(model: ir.Model) -> int:
 
 
 def _ends_attention(node: ir.Node) -> bool:
-    """Fused attention joins its heads for free, unless it finds a quantizer right behind it."""
+    """Fused attention merges its heads at no cost, unless a quantizer directly follows it."""
     transpose = producer(node.inputs[0], "Transpose") if node.op_type == "Reshape" else node
     product = transpose and producer(transpose.inputs[0], "MatMul")
     if transpose is None or product is None or not averages_rows(product):
@@ -73,8 +73,11 @@ def _is_quantized(value: ir.Value) -> bool:
 
 
 def part_from_float_layers(model: ir.Model) -> int:
-    """Fused into a float Linear, a quantizer leaves its last step to a slow reference kernel."""
-    parted = 0
+    """Keeps a quantizer from fusing into a float Linear.
+
+    When fused, the quantizer's last step runs in a slow reference kernel.
+    """
+    separated = 0
     for quantize in nodes(model.graph, "QuantizeLinear"):
         source, levels = operands(quantize)[0], quantize.inputs[1:]
         dequantize = sole_consumer(quantize.outputs[0], "DequantizeLinear")
@@ -83,8 +86,8 @@ def part_from_float_layers(model: ir.Model) -> int:
             rows = reshape(emit, source, [prod(sizes[:-1]), sizes[-1]])
             rows = quantize_and_back(emit, rows, levels)
             replace(dequantize.outputs[0], reshape(emit, rows, sizes))
-            parted += 1
-    return parted
+            separated += 1
+    return separated
 
 
 def _ends_float_linear(value: ir.Value) -> bool:

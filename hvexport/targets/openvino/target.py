@@ -24,17 +24,14 @@ from hvexport.runtime.backends.openvino.session import HINT, core
 from hvexport.runtime.backends.session import refusals
 from hvexport.targets.base import Compiled, Target, TuningConfig
 from hvexport.targets.openvino.epilogues import finish_before_transposing, separate_transposes
+from hvexport.targets.openvino.pools import pool_by_convolution
 from hvexport.targets.openvino.quantizers import (
     gather_bytes,
     part_from_float_layers,
     quantize_early,
 )
 from hvexport.targets.openvino.views import chain_reshapes, overwrite_private_operands
-from hvexport.targets.passes.averages import (
-    mean_by_matrix,
-    pool_by_convolution,
-    resample_by_matrices,
-)
+from hvexport.targets.passes.averages import mean_by_matrix, resample_by_matrices
 from hvexport.targets.passes.maxima import max_pool_by_reduction
 from hvexport.targets.passes.packing import pack_dot_products
 from hvexport.targets.passes.qdq import insert_qdq
@@ -45,7 +42,7 @@ _HINTS = {"fp16": "f16", "bf16": "bf16"}
 
 
 def _saving(point: QuantizationPoint, encoding: Encoding) -> float:
-    # A scale or shift joins the kernel before it, unless that is a norm.
+    # Equalization fuses into the preceding kernel, unless that is a norm.
     equalizing = (0.1 if point.reads_norm else 0.02) * (encoding.alpha > 0 or encoding.shifted)
     arithmetic = (0.008 if point.is_depthwise else 0.0026) * point.macs
     quantizing = 1000 + (0.02 + equalizing) * point.input_size
@@ -102,8 +99,8 @@ class OpenVino(Target):
         with refusals("OpenVINO cannot read the model"):
             converted = core().read_model(model.path)
             if precision == "int8":
-                # As `convert_model` does. With Q/DQ left as read, an application's
-                # PrePostProcessor folds it apart, and every layer then runs in float.
+                # `convert_model` does this too. If Q/DQ is left as read, an application's
+                # PrePostProcessor folds the pairs apart, and every layer then runs in float.
                 apply_moc_transformations(converted, cf=False)
         try:
             ov.save_model(converted, file, compress_to_fp16=precision == "fp16")

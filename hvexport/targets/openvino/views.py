@@ -1,4 +1,4 @@
-"""OpenVINO copies a tensor wherever two of its readers might each use its memory.
+"""Avoids the copy that OpenVINO makes when two consumers might both reuse a tensor's memory.
 
 1. x -> Reshape, x -> Reshape        x -> Reshape -> Reshape
 2. Reshape(x) + y, x read again      y + Reshape(x), as a sum is written over its first operand
@@ -16,8 +16,9 @@ from hvexport.graph.shapes import dims
 def chain_reshapes(model: ir.Model) -> int:
     chained = 0
     for value in [value for node in model.graph for value in node.outputs]:
-        views = [node for node, index in value.uses() if index == 0 and _is_plain_reshape(node)]
-        # Tokens first: that is the Reshape before which a convolution's Transpose is dropped.
+        views = [node for node, index in value.uses() if index == 0 and _is_constant_reshape(node)]
+        # Put the rank-3 (token) Reshape first: OpenVINO eliminates a convolution's Transpose only
+        # before that one.
         views.sort(key=lambda node: len(node.outputs[0].shape or ()) != 3)
         for first, second in pairwise(views):
             second.replace_input_with(0, first.outputs[0])
@@ -26,8 +27,8 @@ def chain_reshapes(model: ir.Model) -> int:
     return chained
 
 
-def _is_plain_reshape(node: ir.Node) -> bool:
-    """A size of 0 would stand for one of the input's."""
+def _is_constant_reshape(node: ir.Node) -> bool:
+    """Whether the target shape is constant and has no 0, which would copy an input dimension."""
     sizes = constant(node.inputs[1]) if node.op_type == "Reshape" else None
     return sizes is not None and bool(sizes.all())
 

@@ -1,11 +1,10 @@
-"""Averages as products with constants, which run on channels-last data at full speed.
+"""Lowers averages to MatMuls by constants, which run at full speed on channels-last data.
 
-1. A linear Resize, and an AveragePool whose windows tile the map: one small matrix an axis, or on
-   a small map one for both.
-2. Such a pool again: a depthwise convolution of equal weights.
-3. A mean over tokens: one row of equal weights.
+1. A linear Resize, or an AveragePool whose windows tile the feature map, becomes one small matrix
+   per axis. On a small feature map, one matrix covers both axes.
+2. A mean over tokens becomes one row of equal weights.
 
-Maps with a side too long for a dense matrix to pay are left alone.
+A feature map is left alone if a side is too long for a dense matrix to be faster.
 """
 
 from math import prod
@@ -29,7 +28,7 @@ from hvexport.rewrites.exact.resize import axis_weights
 from hvexport.runtime.tensor_spec import Array
 
 _LONGEST_SIDE = 32
-_LARGEST_SINGLE_PRODUCT = 1 << 20  # multiply-adds that take about as long as starting a kernel
+_LARGEST_SINGLE_PRODUCT = 1 << 20  # MACs that take about as long as starting a kernel
 
 
 def resample_by_matrices(model: ir.Model) -> int:
@@ -50,23 +49,12 @@ def resample_by_matrices(model: ir.Model) -> int:
         if down.size * across.size * before[1] <= _LARGEST_SINGLE_PRODUCT:
             rows = reshape(emit, operands(node)[0], [*before[:2], before[2] * before[3]])
             value = reshape(emit, emit("MatMul", rows, np.kron(down, across).T), after)
-        # The larger map is worked on row by row, so each thread keeps the rows that it has.
+        # The larger feature map is processed row by row, so each thread keeps its own rows.
         elif prod(after) > prod(before):
             value = emit("MatMul", emit("MatMul", down, value), across.T)
         else:
             value = emit("MatMul", down, emit("MatMul", value, across.T))
         replace(node.outputs[0], value)
-        changes += 1
-    return changes
-
-
-def pool_by_convolution(model: ir.Model) -> int:
-    changes = 0
-    for node in filter(tiles_map, nodes(model.graph, "AveragePool")):
-        channels, kernel = known_dims(node.inputs[0])[1], attribute(node, "kernel_shape")
-        weight = np.full((channels, 1, *kernel), 1 / prod(kernel))
-        pooled = Emitter(node)("Conv", node.inputs[0], weight, group=channels, strides=kernel)
-        replace(node.outputs[0], pooled)
         changes += 1
     return changes
 
@@ -92,7 +80,10 @@ def mean_by_matrix(model: ir.Model) -> int:
 
 
 def _without_affines(value: ir.Value) -> tuple[ir.Value, float, float]:
-    """A scale and shift by one number can follow the mean, and so fuse with their other reader."""
+    """Strips the scalar Muls and Adds that produce `value`. Returns the source, scale and shift.
+
+    Applying them after the mean instead lets the originals fuse with their other consumer.
+    """
     scale, shift = 1.0, 0.0
     while node := producer(unshaped(value), "Mul", "Add"):
         if (factor := constant(node.inputs[1])) is None or factor.ndim:
@@ -106,7 +97,7 @@ def _without_affines(value: ir.Value) -> tuple[ir.Value, float, float]:
 
 
 def tiles_map(pool: ir.Node) -> bool:
-    """Whether the windows of a pool on known maps cover each position exactly once."""
+    """Whether a pool has known shapes and its windows cover each position exactly once."""
     before, after, kernel = (
         dims(pool.inputs[0]),
         dims(pool.outputs[0]),
@@ -114,10 +105,10 @@ def tiles_map(pool: ir.Node) -> bool:
     )
     if not before or not after or len(before) != 4 or any(attribute(pool, "pads", [])):
         return False
-    plain = (
+    adjacent = (
         attribute(pool, "strides", (1, 1)) == kernel and prod(attribute(pool, "dilations", [])) == 1
     )
-    return bool(plain) and before[2:] == (after[2] * kernel[0], after[3] * kernel[1])
+    return bool(adjacent) and before[2:] == (after[2] * kernel[0], after[3] * kernel[1])
 
 
 def _pool(node: ir.Node, sides: list[tuple[int, int]]) -> list[Array] | None:

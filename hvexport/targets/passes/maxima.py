@@ -1,4 +1,4 @@
-"""A MaxPool whose windows tile the map is a maximum over two axes, in any layout."""
+"""Lowers a MaxPool whose windows tile the feature map to ReduceMax, which works in any layout."""
 
 import onnx_ir as ir
 

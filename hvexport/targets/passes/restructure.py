@@ -1,4 +1,4 @@
-"""Other exact forms of a graph, which are faster on some targets and slower on others."""
+"""Reruns the layout rewrites with a target's own settings, since the fastest layout differs."""
 
 import onnx_ir as ir
 
@@ -10,7 +10,7 @@ from hvexport.rewrites.simplify import tidy
 
 
 def restructure(model: ir.Model, style: LayoutStyle, gather_transposes: bool = False) -> None:
-    """Lays the graph out again in a target's own style."""
+    """Lays the graph out in `style`, then hoists and merges the data-movement ops that remain."""
     for step in (lambda model: choose_layout(model, style), hoist_rows, tidy):
         infer_shapes(model)
         step(model)

@@ -1,4 +1,4 @@
-"""Computing on the CPU what an FP16 or Q/DQ file says, with no runtime's shortcuts.
+"""Simulates an FP16 or Q/DQ model on the CPU exactly as written, without runtime optimizations.
 
 ONNX Runtime runs most FP16 operators in FP32 and drops the casts between them, which would hide
 an overflow. Here every FP16 tensor is really rounded, and Q/DQ is left unfused.
@@ -24,11 +24,11 @@ _EXACT = {"Concat", "Gather", "MaxPool", "Pad", "Relu", "Reshape", "Slice", "Spl
 
 def simulate(file: Path, threads: int | None = None) -> Session:
     with tempfile.TemporaryDirectory(prefix="hvexport-") as scratch:
-        draft = TemporaryModel(_in_fp32(ir.from_proto(onnx.load(file))), Path(scratch))
+        temporary = TemporaryModel(_in_fp32(ir.from_proto(onnx.load(file))), Path(scratch))
         release_memory()
         settings = {"graph_optimization_level": "ORT_DISABLE_ALL"}
         return open_session(
-            "onnxruntime", draft.path, threads=threads, settings=settings, timed=False
+            "onnxruntime", temporary.path, threads=threads, settings=settings, timed=False
         )
 
 
@@ -54,10 +54,10 @@ def _in_fp32(model: ir.Model) -> ir.Model:
 
 
 def _fold_weights(node: ir.Node) -> None:
-    whole, steps = (constant(value) for value in operands(node)[:2])
-    if whole is not None and steps is not None:
-        axis = attribute(node, "axis", 1) % whole.ndim
-        weight = whole * steps.reshape(-1, *[1] * (whole.ndim - axis - 1))
+    quantized, steps = (constant(value) for value in operands(node)[:2])
+    if quantized is not None and steps is not None:
+        axis = attribute(node, "axis", 1) % quantized.ndim
+        weight = quantized * steps.reshape(-1, *[1] * (quantized.ndim - axis - 1))
         if node.outputs[0].dtype == HALF:
             weight = weight.astype(np.float16)
         replace(node.outputs[0], Emitter(node).const(weight.astype(np.float32)))

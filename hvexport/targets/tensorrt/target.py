@@ -1,4 +1,4 @@
-"""TensorRT: strongly typed ONNX, with symmetric Q/DQ placed as NVIDIA asks."""
+"""TensorRT: strongly typed ONNX, with symmetric Q/DQ placed as NVIDIA recommends."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -39,16 +39,19 @@ from hvexport.targets.tensorrt.simulation import simulate
 
 
 def _saving(point: QuantizationPoint, encoding: Encoding) -> float:
-    """Only the proportions matter. A scale or shift joins the kernel before it, nearly free."""
-    spelled = (encoding.alpha > 0 and not point.absorbs_scale) + (
+    """Only the ratios matter. Equalization fuses into the preceding kernel, so is nearly free."""
+    unfolded_ops = (encoding.alpha > 0 and not point.absorbs_scale) + (
         encoding.shifted and not point.absorbs_shift
     )
-    return 0.001 * point.macs + 0.03 * point.weights - 0.01 * spelled * point.input_size
+    return 0.001 * point.macs + 0.03 * point.weights - 0.01 * unfolded_ops * point.input_size
 
 
 class TensorRt(Target):
-    """The portable graph already has attention as TensorRT fuses it: four axes, the scale in the
-    queries, and nothing but a bias between the first product and the softmax."""
+    """Attention needs no lowering, since the portable graph has the pattern that TensorRT fuses.
+
+    That is rank 4, with the scale folded into the queries and only a bias between the first MatMul
+    and the softmax.
+    """
 
     name = "tensorrt"
     cost_model = CostModel(_saving, signed=True, depthwise=False, may_saturate=False)
@@ -56,7 +59,7 @@ class TensorRt(Target):
     half_in_graph = ("fp16", "int8")
     is_default = False
     verified_on = (OnnxRuntimeBackend.name, OpenVinoBackend.name)
-    untimed_choice = "fp16"  # at small batches INT8 often loses to it, and only the GPU can tell
+    untimed_choice = "fp16"  # INT8 is often slower at small batches, and only the GPU can tell
     export_note = "not built or run on TensorRT: `hvexport build --target tensorrt` builds it"
 
     def lower(
@@ -105,7 +108,7 @@ def _quantize_skips(graph: ir.Graph) -> None:
 
 
 def check_quantizers(graph: ir.Graph) -> None:
-    """The builder accepts each of these faults, and then computes something else."""
+    """Rejects Q/DQ nodes that TensorRT's builder would accept and then compute incorrectly."""
     for node in nodes(graph, "QuantizeLinear", "DequantizeLinear"):
         stored, scale, zero = (constant(value) for value in (*node.inputs, None)[:3])
         fault = None
