@@ -1,4 +1,4 @@
-"""The command line. A command is a function that parses, calls, and returns an `Outcome`.
+"""The command line. Each command parses its arguments, calls the API and returns an `Outcome`.
 
 Command modules import anything heavy inside the function, which keeps `--help` quick.
 """
@@ -84,8 +84,8 @@ def _register(name: str, function: Callable[..., Outcome]) -> None:
     app.command(name, help=inspect.getdoc(function))(command)
 
 
-for _name, _home in COMMANDS.items():
-    _module, _function = _home.split(":")
+for _name, _location in COMMANDS.items():
+    _module, _function = _location.split(":")
     _register(_name, getattr(import_module(f"{__name__}.{_module}"), _function))
 
 

@@ -26,14 +26,14 @@ def verify(
     bundle: Folder,
     val: Annotated[
         Path | None,
-        typer.Option(metavar="IMAGES", help="Photos to judge on. Default: the stored inputs."),
+        typer.Option(metavar="IMAGES", help="Images to validate on. Default: the stored inputs."),
     ] = None,
     targets: Targets = None,
     threads: Threads = None,
     device: Device = None,
     provider: Provider = None,
 ) -> Outcome:
-    """Check a bundle's files, and judge its models on this machine."""
+    """Check a bundle's files, and validate its models on this machine."""
     result = hvexport.verify(
         bundle, val, targets=targets or (), threads=threads, device=device, provider=provider
     )
@@ -57,7 +57,7 @@ def bench(
     ] = None,
     ssh_option: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="An option of ssh, such as Port=2222; repeatable."),
+        typer.Option(metavar="KEY=VALUE", help="An ssh option, such as Port=2222; repeatable."),
     ] = None,
     python: Annotated[str, typer.Option(metavar="PATH", help="The Python on HOST.")] = "python3",
     output: Annotated[
@@ -84,8 +84,8 @@ def bench(
 
 def predict(
     bundle: Folder,
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Photos or folders.")],
-    top: Annotated[int, typer.Option(metavar="N", help="Classes to show for each photo.")] = 5,
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Images or folders.")],
+    top: Annotated[int, typer.Option(metavar="N", help="Classes to show for each image.")] = 5,
     target: Annotated[
         str | None,
         typer.Option(
@@ -104,7 +104,7 @@ def predict(
         typer.Option("--device", "--provider", metavar="NAME", help="The target's device."),
     ] = None,
 ) -> Outcome:
-    """Classify photos with a bundle."""
+    """Classify images with a bundle."""
     result = hvexport.predict(
         bundle, images, top=top, target=target, threads=threads, device=device, candidate=candidate
     )

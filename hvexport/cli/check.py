@@ -15,7 +15,7 @@ def check(
         list[Path], typer.Argument(metavar="RECIPE.toml...", help="Recipes, or folders of them.")
     ],
     update: Annotated[
-        bool, typer.Option("--update", help="Tune anew, and write each recipe's baseline.")
+        bool, typer.Option("--update", help="Tune again, and write each recipe's baseline.")
     ] = False,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     summary: Annotated[
@@ -23,7 +23,7 @@ def check(
         typer.Option(metavar="FILE", envvar="GITHUB_STEP_SUMMARY", help="Append Markdown."),
     ] = None,
     shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Take every Nth recipe, from the Ith on.")
+        str | None, typer.Option(metavar="I/N", help="Run every Nth recipe, starting at the Ith.")
     ] = None,
 ) -> Outcome:
     """Build recipes, and fail where one has regressed from its baseline."""

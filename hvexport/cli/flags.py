@@ -16,9 +16,9 @@ Command = Callable[..., Outcome]
 
 
 def flags_of(options: Any) -> Callable[[Command], Command]:
-    """Puts a flag for each option in place of the command's parameter `given`.
+    """Replaces the command's `given` parameter with a flag for each option.
 
-    That parameter gets the options that the user set, as keywords for the API.
+    The command receives in `given` the options that the user set, as keywords for the API.
     """
     # A command's own options come before those of the model.
     listed = sorted(declared(options).values(), key=lambda o: o.name in declared(ModelOptions))
@@ -53,11 +53,11 @@ def _parameters(option: Option[Any, Any]) -> Iterator[inspect.Parameter]:
 
 
 def _group_parameter(group: Any, item: Field[Any]) -> inspect.Parameter:
-    said = item.metadata
+    metadata = item.metadata
     default = "" if item.default in (MISSING, None) else f": {item.default:g}"
-    name = said.get("flag", f"--{item.name.replace('_', '-')}")
-    flag = typer.Option(name, metavar=said["metavar"], help=f"{said['help']}{default}.")
-    kind = list[str] if "parse_flags" in said else get_type_hints(group)[item.name]
+    name = metadata.get("flag", f"--{item.name.replace('_', '-')}")
+    flag = typer.Option(name, metavar=metadata["metavar"], help=f"{metadata['help']}{default}.")
+    kind = list[str] if "parse_flags" in metadata else get_type_hints(group)[item.name]
     return _parameter(item.name, kind, flag)
 
 

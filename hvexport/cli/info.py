@@ -1,4 +1,4 @@
-"""The commands that say what is on offer."""
+"""The informational commands: `list` and `doctor`."""
 
 import hvexport
 from hvexport.runtime.console import Outcome

@@ -1,1 +1,1 @@
-"""Images, lists, tensors and labels. It runs on a device too, with NumPy alone."""
+"""Reading images, image lists, tensors and labels. This also runs on a device, with only NumPy."""

@@ -1,4 +1,4 @@
-"""`verify` and `predict` on users' files: they find the samples, and the runtime does the rest."""
+"""The `verify` and `predict` APIs, which read the user's files and pass them to the runtime."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -23,8 +23,11 @@ def verify(
     device: str | None = None,
     provider: str | None = None,
 ) -> Verification:
-    """Checks every file's hash, `model.onnx` against the stored outputs, and each candidate
-    against `model.onnx` on `val`. Without `val`, it uses the stored inputs alone."""
+    """Checks a bundle's files, and validates its candidates on this machine.
+
+    Every file is checked against its hash, `model.onnx` against the stored outputs, and each
+    candidate against `model.onnx` on `val`. Without `val`, only the stored inputs are used.
+    """
     opened, samples = Bundle(bundle), None
     opened.check_files()
     manifest, here = opened.manifest, runnable(opened, targets, device, provider)
@@ -48,12 +51,15 @@ def predict(
     device: str | None = None,
     candidate: str | None = None,
 ) -> Predictions:
-    """The `top` classes for each of `images`: files, or folders of them. The rest is `load`'s."""
+    """The `top` classes for each image. `images` are files, or folders of them.
+
+    The other keywords are those of `load`.
+    """
     if top < 1:
         raise InputError(f"top must be 1 or more, not {top}")
     named = map(Path, [images] if isinstance(images, str | os.PathLike) else images)
     files = [file for path in named for file in (find_files(path) if path.is_dir() else [path])]
     if not files:
-        raise InputError("found no images: name photos, or a folder that holds some")
+        raise InputError("found no images: give image files, or a folder that holds some")
     model = load(bundle, target, threads, device=device, candidate=candidate)
     return predict_files(model, files, top)

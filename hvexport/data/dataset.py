@@ -1,4 +1,4 @@
-"""Photos or tensors as a set of model inputs, read one at a time so that memory stays flat."""
+"""Images or tensors as a set of model inputs, read one at a time so that memory stays flat."""
 
 import hashlib
 import os
@@ -32,7 +32,7 @@ class Item(Protocol):
 
 @dataclass(frozen=True)
 class ImageFile:
-    """The image goes to each of `specs`. `others` holds any remaining inputs."""
+    """The image is fed to each input in `specs`. `others` holds any remaining inputs."""
 
     path: Path
     label: str | None
@@ -79,7 +79,10 @@ class Samples(Sequence[Feeds]):
         return (item.load() for item in self.items)
 
     def batches(self, size: int) -> Iterator[tuple[Feeds, int]]:
-        """Feeds of exactly `size` samples, and how many are real: the last one is repeated."""
+        """Yields batches of exactly `size` samples, each with its number of real samples.
+
+        The last batch is padded by repeating its last sample.
+        """
         for start in range(0, len(self), size):
             group = list(self[start : start + size])
             full = group + group[-1:] * (size - len(group))
@@ -88,11 +91,11 @@ class Samples(Sequence[Feeds]):
             yield full[0] | stacks, len(group)
 
     def shuffled(self, seed: int = 0) -> "Samples":
-        """In a seeded order, so that a slice draws on every class."""
+        """The samples in a seeded random order, so that a slice covers every class."""
         return replace(self, items=tuple(random.Random(seed).sample(self.items, len(self))))
 
     def without(self, other: "Samples") -> "Samples":
-        """Those samples whose content is not in `other`, under whatever name."""
+        """The samples that are not in `other`, compared by content and not by name."""
         files_only = all(isinstance(item, ImageFile) for item in self.items + other.items)
         taken = {_digest(item, files_only) for item in other.items}
         kept = (item for item in self.items if _digest(item, files_only) not in taken)
@@ -101,7 +104,7 @@ class Samples(Sequence[Feeds]):
     def class_indices(self, classes: int, names: Sequence[str] | None = None) -> np.ndarray | None:
         """Each sample's true class for a model with `classes` outputs, or None without labels.
 
-        Ask the whole set before slicing it: alphabetical order needs every class.
+        Call this before slicing: numbering the classes alphabetically needs all of them.
         """
         labels = [item.label for item in self.items if item.label is not None]
         if not labels:
@@ -134,8 +137,8 @@ def open_samples(
 ) -> Samples:
     """Samples for a model with these `inputs`.
 
-    `source` is a folder, a photo, a `path label` list, a .npy or .npz file, an array, or an
-    iterable of photos, arrays, feeds or `(input, label)` pairs, alone or in batches. `others` is
+    `source` is a folder, an image, a `path label` list, a .npy or .npz file, an array, or an
+    iterable of images, arrays, feeds or `(input, label)` pairs, singly or in batches. `others` is
     one sample, which supplies the inputs that an image file cannot.
     """
     if isinstance(source, Samples):
@@ -179,7 +182,8 @@ def _from_path(
         files, labels = listed.images, [None] * len(listed.images)
         labels = [*listed.labels] if listed.labels else labels
         samples = replace(samples, one_hot_columns=listed.one_hot_columns)
-    # The images of a list, as detectors take them, are alike. A stereo pair is not one image.
+    # Detectors take a list of unbatched inputs of one shape, and each gets the image. Batched
+    # inputs, such as a stereo pair, need different images.
     first = inputs[0]
     alike = (s for s in inputs[1:] if not s.batched and replace(s, name=first.name) == first)
     specs = (first, *alike)
@@ -189,7 +193,7 @@ def _from_path(
         if file.suffix.lower() in TENSOR_SUFFIXES:
             items += tensor_file_rows(file, inputs, label)
         elif preprocessing is None or len(specs) + len(rest) != len(inputs):
-            raise InputError(f"{path}: this model's input is not one photo; give .npz tensors")
+            raise InputError(f"{path}: this model's input is not a single image; give .npz tensors")
         else:
             items.append(ImageFile(file, label, specs, preprocessing, rest))
     return replace(samples, items=tuple(items))

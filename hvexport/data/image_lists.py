@@ -57,8 +57,8 @@ def read_image_list(path: Path) -> ImageList:
         for number, text in rows:
             if len(text) > _MAX_LINE * 16:
                 raise _LineError(number, "it is too long: write `PATH LABEL` on each line")
-        # A row of units may stand between the header and the data.
-        named = [line for line in lines[:start] if _names_labels(line[1])]
+        # A row of units may come between the header and the data.
+        named = [line for line in lines[:start] if _has_label_column(line[1])]
         table = _read_table((named or lines[:start])[-1], rows) if start else None
         entries, columns = table or (list(map(_read_row, rows)), ())
         images = [_image(path.parent, entry, bool(entries[0][2])) for entry in entries]
@@ -67,7 +67,7 @@ def read_image_list(path: Path) -> ImageList:
     return ImageList(images, [label for *_, label in entries] if entries[0][2] else None, columns)
 
 
-def _names_labels(text: str) -> bool:
+def _has_label_column(text: str) -> bool:
     return any(
         _LABEL_COLUMN.fullmatch(cell.strip(' "')) for cell in re.split("[,;|\t]", text.lower())
     )
@@ -79,8 +79,8 @@ def _image(folder: Path, entry: Entry, labelled: bool) -> Path:
     if not image.is_file():
         raise _LineError(
             number,
-            f"there is no {image}. A path starts at the list's folder, and comes first on its "
-            "line unless a header names the columns",
+            f"there is no {image}. A path is relative to the list's folder, and comes first "
+            "on its line unless a header names the columns",
         )
     if bool(label) != labelled:
         raise _LineError(number, "give a label on every line, or on none")
@@ -101,7 +101,7 @@ def _read_row(line: Line) -> Entry:
 
 
 def _read_table(header: Line, rows: list[Line]) -> tuple[list[Entry], Sequence[str]] | None:
-    """None if `header` is only a title."""
+    """The entries and any one-hot class names, or None if `header` is only a title."""
     text = header[1].removeprefix("#").lstrip(" ")
     separator = next((mark for mark in "\t;|," if mark in text), " ")
     names = _cells(text, separator)
@@ -118,12 +118,12 @@ def _read_table(header: Line, rows: list[Line]) -> tuple[list[Entry], Sequence[s
         return None
     for (number, _), cells in zip(rows, table, strict=True):
         if len(cells) != len(names):
-            raise _LineError(number, f"it has {len(cells)} columns, and the header {len(names)}")
+            raise _LineError(number, f"it has {len(cells)} columns, the header has {len(names)}")
     files = [i for i, cell in enumerate(table[0]) if cell.lower().endswith(IMAGE_SUFFIXES)]
     paths = files if len(files) == 1 else [i for i in files if _PATH_COLUMN.fullmatch(keys[i])]
     if not paths:
-        raise _LineError(header[0], "call the column of images `path`")
-    # A column of folders or of full paths comes before one of bare file names.
+        raise _LineError(header[0], "name the image column `path`")
+    # Prefer the column with the longest paths: another may hold only the file names.
     path = max(paths, key=lambda index: len(table[0][index]))
     columns = {i: [cells[i] for cells in table] for i in range(len(names)) if i not in files}
     labels, one_hot = _labels(header[0], names, keys, columns)
@@ -140,7 +140,7 @@ def _labels(
     others = named or [i for i in columns if not _OTHER_COLUMN.fullmatch(keys[i])]
     if not others:
         if any(any(values) for i, values in columns.items() if i and not keys[i]):
-            raise _LineError(number, "a column has no name: call the labels' column `label`")
+            raise _LineError(number, "a column has no name: name the label column `label`")
         return None, ()
     rows = list(zip(*(columns[index] for index in others), strict=True))
     flags = [[cell.lower() in ("1", "1.0", "true") for cell in row] for row in rows]
@@ -154,7 +154,7 @@ def _labels(
     if len(others) == 1 or (named and {len(set(columns[i])) for i in named} == {len(set(rows))}):
         return columns[others[0]], ()
     listed = ", ".join(names[index] for index in others[:5])
-    raise _LineError(number, f"any of the columns {listed} could be the label: call one `label`")
+    raise _LineError(number, f"any of the columns {listed} could be the label: name one `label`")
 
 
 def _cells(text: str, separator: str) -> list[str]:

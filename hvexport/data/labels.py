@@ -31,13 +31,13 @@ def read_lines(path: Path) -> list[str]:
 
 
 def lists_names(given: str | Path) -> bool:
-    """Whether this is the names themselves, as `cat,dog` is, and not a file's path."""
+    """Whether `given` is a list of names, such as `cat,dog`, and not a file's path."""
     files = (".txt", ".json", ".csv", ".names")
     return isinstance(given, str) and "," in given and not given.lower().endswith(files)
 
 
 def read_class_names(given: str | Path) -> tuple[str, ...]:
-    """From `cat,dog`, a file with one name a line, or JSON: a list, or a map of index and name."""
+    """Reads `cat,dog`, a file with one name per line, or a JSON list or index-name mapping."""
     path = Path(given)
     if lists_names(given):
         names = str(given).split(",")
@@ -73,23 +73,23 @@ def _is_id_and_name(entry: object) -> bool:
 def folder_labels(
     folders: Sequence[tuple[str, ...]], names: Sequence[str] | None
 ) -> tuple[list[str | None], str | None]:
-    """Each file's label, from the folders that it lies in, and any reason to doubt the labels.
+    """Each file's label, taken from its parent folders, and why the labels are ambiguous if so.
 
-    They are the level of folders that is named like the model's classes. Failing that, they are
-    the first level at which the files part ways, unless it holds splits such as `train` and `val`.
+    The labels are the folder level whose names match the model's classes. Failing that, they are
+    the first level with more than one name, skipping any level of splits such as `train` and `val`.
     """
     depth = max(map(len, folders))
     levels = [[parts[n] if n < len(parts) else None for parts in folders] for n in range(depth)]
-    known = {_spelling(name) for name in names or ()}
+    known = {_normalise_name(name) for name in names or ()}
     for level in levels:
-        if all(name is not None and _spelling(name) in known for name in set(level)):
+        if all(name is not None and _normalise_name(name) in known for name in set(level)):
             return level, None
     levels = [level for level in levels if not all(map(_SPLIT.search, filter(None, set(level))))]
-    forks = [level for level in levels if len(set(level)) > 1]
-    if not forks:
+    branching = [level for level in levels if len(set(level)) > 1]
+    if not branching:
         return levels[-1] if levels else [None] * len(folders), None
-    outer = forks[0]
-    for inner in forks[1:]:
+    outer = branching[0]
+    for inner in branching[1:]:
         pairs = {pair for pair in zip(outer, inner, strict=True) if pair[1] is not None}
         parents = Counter(name for _, name in pairs)
         if sum(count > 1 for count in parents.values()) > 1:
@@ -113,24 +113,25 @@ def class_indices(
     strict: bool,
     columns: Sequence[str] = (),
 ) -> np.ndarray | None:
-    """Each label's index among a model's `classes` outputs, by the first reading that fits all.
+    """Each label's index among a model's `classes` outputs, by the first rule that fits them all.
 
     1. One of the model's class `names`.
     2. A WordNet id, for a model of 1000 classes.
     3. The index itself.
     4. Alphabetical order, if there are as many labels as classes and none is a known name.
 
-    If none fits, labels that were given as such (`strict`) are an error. Folders may be no classes
-    at all, so they are an error only when some of them are. `columns` are those of a one-hot table.
+    If no rule fits, explicit labels (`strict`) are an error. Folder names need not be classes at
+    all, so they are an error only if some match and others do not. `columns` are the column names
+    of a one-hot table.
     """
     distinct = sorted({*labels, *columns})
     by_name: dict[str, int | None] = {}
     for index, name in enumerate(names or ()):
-        # ImageNet has two classes called crane: such a name means neither.
-        by_name[_spelling(name)] = None if _spelling(name) in by_name else index
+        # ImageNet has two classes called crane: a duplicate name maps to neither.
+        by_name[_normalise_name(name)] = None if _normalise_name(name) in by_name else index
     by_id = {id_: index for index, id_ in enumerate(imagenet_ids())} if classes == 1000 else {}
-    named = {label: by_name.get(_spelling(label)) for label in distinct}
-    readings = [
+    named = {label: by_name.get(_normalise_name(label)) for label in distinct}
+    mappings = [
         named,
         {label: by_id.get(label[:9]) if _WORDNET_ID.match(label) else None for label in distinct},
         {label: _index(label, classes) for label in distinct},
@@ -138,23 +139,23 @@ def class_indices(
     # Numbers from 1 up may have been sorted as numbers or as text: "10" comes before "2" in text.
     two_orders = all(map(str.isdecimal, distinct)) and distinct != sorted(distinct, key=int)
     if len(distinct) == classes and not two_orders and set(named.values()) == {None}:
-        if columns and list(columns) != distinct and None in readings[2].values():
+        if columns and list(columns) != distinct and None in mappings[2].values():
             raise InputError(
                 f"the model's classes could be in the columns' order ({', '.join(columns[:5])}) or "
                 "in alphabetical order: give the class names with --labels"
             )
-        readings.append({label: index for index, label in enumerate(distinct)})
-    for reading in readings:
-        if None not in reading.values():
-            if reading is readings[2] and not strict:
+        mappings.append({label: index for index, label in enumerate(distinct)})
+    for mapping in mappings:
+        if None not in mapping.values():
+            if mapping is mappings[2] and not strict:
                 _check_numbered_folders(distinct, classes, bool(names))
-            if two_orders and not strict and reading is not named and len(distinct) == classes:
+            if two_orders and not strict and mapping is not named and len(distinct) == classes:
                 log.warning(
                     "Folder names are taken as class indices. If training sorted them as text "
                     "(0, 1, 10, 2...), as ImageFolder does, give that order with --labels"
                 )
-            return np.array([reading[label] for label in labels], np.int64)
-    closest = min(readings, key=lambda reading: list(reading.values()).count(None))
+            return np.array([mapping[label] for label in labels], np.int64)
+    closest = min(mappings, key=lambda mapping: list(mapping.values()).count(None))
     unknown = [label for label, index in closest.items() if index is None]
     problem = (
         f"{', '.join(map(repr, unknown[:5]))}{' and more' * (len(unknown) > 5)}: not among the "
@@ -162,12 +163,14 @@ def class_indices(
     )
     if strict or len(unknown) < len(distinct):
         raise InputError(f"{problem}. Label by index from 0, or give class names with --labels")
-    log.warning("No top-1, since the folders are %s. Give class names with --labels", problem)
+    log.warning(
+        "Top-1 is not measured. The folders are %s. Give class names with --labels", problem
+    )
     return None
 
 
 def _check_numbered_folders(folders: Sequence[str], classes: int, has_names: bool) -> None:
-    """With a class missing, a folder's number need not be its index."""
+    """Rejects numbered folders when some are missing and a number may not be the class index."""
     if len(folders) == classes or classes == 1000:  # ImageNet's indices are the usual ones
         return
     padded = len({len(name) for name in folders}) == 1 and len(folders[0]) >= len(str(classes - 1))
@@ -178,8 +181,8 @@ def _check_numbered_folders(folders: Sequence[str], classes: int, has_names: boo
     else:
         return
     raise InputError(
-        f"{len(folders)} numbered folders stand for {classes} classes, and {doubt}: give all the "
-        "class names, in the model's order, with --labels"
+        f"{len(folders)} numbered folders were found for {classes} classes, and {doubt}: give all "
+        "the class names, in the model's order, with --labels"
     )
 
 
@@ -191,6 +194,6 @@ def _index(label: str, classes: int) -> int | None:
     return int(number) if number < classes and number.is_integer() else None
 
 
-def _spelling(name: str) -> str:
+def _normalise_name(name: str) -> str:
     """macOS decomposes accents in folder names, and people swap case, spaces and underscores."""
     return unicodedata.normalize("NFC", name).casefold().replace("_", " ")

@@ -1,4 +1,4 @@
-"""Seeded images, for models whose weights or inputs are not at hand."""
+"""Seeded synthetic images, for when a model's weights or real inputs are not available."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ import numpy as np
 
 
 def synthetic_images(shape: Sequence[int], seed: int = 0) -> np.ndarray:
-    """Seeded (N, C, H, W) stand-ins for normalised photos: patches of every scale, plus noise.
+    """Seeded (N, C, H, W) substitutes for normalised images: patches at several scales, plus noise.
 
-    White noise alone averages out, and every sample would give the same answer.
+    White noise alone averages out, and every sample would give the same prediction.
     """
     batch, channels, height, width = shape
     # RandomState's stream is frozen across NumPy releases; Generator's is not.

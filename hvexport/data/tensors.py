@@ -22,7 +22,7 @@ _LABELS = "labels"
 
 
 class _Scratch:
-    """A temporary folder that lasts as long as the rows that lie in it."""
+    """A temporary folder that is removed once no row refers to it."""
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="hvexport-samples-"))
@@ -31,7 +31,7 @@ class _Scratch:
 
 @dataclass(frozen=True)
 class Row:
-    """One sample of a .npy file for each input."""
+    """One sample: the entry at `index` in each input's .npy file."""
 
     name: str
     label: str | None
@@ -42,7 +42,7 @@ class Row:
     def load(self) -> Feeds:
         feeds = {}
         for spec, file in self.files.items():
-            # Mapped anew each time: pages of a lasting map would add up in the process's memory.
+            # Mapped on each read: the pages of a long-lived memory map would accumulate in RAM.
             stack = _as_batch(spec, np.load(file, mmap_mode="r"), self.name)
             feeds[spec.name] = np.array(stack[self.index : self.index + 1], spec.dtype, order="C")
             if not np.isfinite(feeds[spec.name]).all():

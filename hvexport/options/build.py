@@ -1,4 +1,4 @@
-"""What users can say about a build."""
+"""The options of `build`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -90,14 +90,14 @@ class BuildOptions(GraphOptions):
     replay: Option[PathName | None, Path | None] = Option(
         None,
         Kind(Path),
-        "Take the tuning choices of this bundle or baseline, instead of timing.",
+        "Reuse the tuning choices of this bundle or baseline, instead of tuning again.",
         "BUNDLE|BASELINE",
         parse=Path,
     )
     tuning: Option[Tuning | None, Tuning | None] = Option(
         None,
         API_ONLY,
-        "Tuning choices to take instead of timing: each candidate's `tuning`, by target/name.",
+        "Tuning choices to reuse: each candidate's `tuning`, keyed by target/name.",
     )
 
     def __post_init__(self) -> None:

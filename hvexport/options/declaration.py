@@ -1,4 +1,4 @@
-"""An option is declared once, as a field. Its flag, its keyword and its recipe key follow."""
+"""Each option is declared once, as a field. Its flag, keyword and recipe key derive from that."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +17,7 @@ Group = TypeVar("Group")
 
 @dataclass(frozen=True)
 class Kind:
-    """The type that the command line parses, and the type that a recipe holds, also in words."""
+    """An option's type on the command line and in a recipe. Error messages use `in_words`."""
 
     flag_type: Any
     recipe_type: Any = None
@@ -35,10 +35,10 @@ API_ONLY = Kind(None)
 
 
 class Option(Generic[Given, Value]):
-    """A dataclass field that takes a `Given`, and holds the `Value` that `parse` makes of it.
+    """A dataclass field that accepts a `Given` and stores the `Value` that `parse` returns.
 
-    `parse` raises `ValueError` or `TypeError` for what it cannot use, and must also take its own
-    results. A `group` is a dataclass with a flag for each field, and a table in a recipe.
+    `parse` raises `ValueError` or `TypeError` for a bad value, and must also accept its own
+    results. A `group` is a dataclass that has a flag for each field, and is a table in a recipe.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def one_of(*choices: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         if value not in choices:
-            raise ValueError(f"it is {' or '.join(choices)}")
+            raise ValueError(f"it must be {' or '.join(choices)}")
         return str(value)
 
     return parse

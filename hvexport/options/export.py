@@ -1,4 +1,4 @@
-"""What users can say about an export."""
+"""The options of `onnx`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Images = PathName | Iterable[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class GraphOptions(ModelOptions):
-    """What `onnx` and `build` share."""
+    """The options that `onnx` and `build` share."""
 
     uint8_input: Option[bool, bool] = Option(
         False, SWITCH, "Take uint8 NHWC frames, and normalise them in the graph."
@@ -21,7 +21,7 @@ class GraphOptions(ModelOptions):
     val: Option[Images | None, Images | None] = Option(
         None,
         PATH,
-        "Images to validate on. Without them, `build` holds some calibration images back.",
+        "Images to validate on. Without them, `build` holds out some calibration images.",
         "IMAGES",
     )
 

@@ -1,4 +1,4 @@
-"""What users can say about a model, to every command that takes one."""
+"""The options shared by every command that takes a model."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -45,7 +45,9 @@ class ModelOptions:
         None, TEXT, "The checkpoint's entry to take, such as ema.", "KEY"
     )
     pretrained: Option[bool, bool] = Option(False, SWITCH, "Download the published weights.")
-    untrained: Option[bool, bool] = Option(False, SWITCH, "Seeded weights, good for latency only.")
+    untrained: Option[bool, bool] = Option(
+        False, SWITCH, "Use seeded random weights, to measure latency only."
+    )
     size: Option[int | str | Sequence[int] | None, tuple[int, int] | None] = Option(
         None,
         _SIZE,
@@ -60,7 +62,7 @@ class ModelOptions:
         "N|dynamic",
         parse=parsers.parse_batch,
     )
-    dynamic_size: Option[bool, bool] = Option(False, SWITCH, "Leave height and width free.")
+    dynamic_size: Option[bool, bool] = Option(False, SWITCH, "Make height and width dynamic.")
     opset: Option[int, int] = Option(
         20, WHOLE_NUMBER, "The ONNX opset, from 18 to 23. By default, 20.", "N"
     )
@@ -86,7 +88,7 @@ class ModelOptions:
     mean: Option[Numbers | None, tuple[float, ...] | None] = Option(
         None,
         _NUMBERS,
-        "The mean to subtract from pixels of 0..1.",
+        "The mean to subtract from pixels scaled to 0..1.",
         "R,G,B",
         parse=parsers.parse_floats,
     )
@@ -94,7 +96,7 @@ class ModelOptions:
         None, _NUMBERS, "The standard deviation to divide by.", "R,G,B", parse=parsers.parse_floats
     )
     crop: Option[float | None, float | None] = Option(
-        None, NUMBER, "The share of a side that the crop keeps.", "SHARE", parse=float
+        None, NUMBER, "The fraction of each side that the crop keeps.", "SHARE", parse=float
     )
     crop_mode: Option[str | None, str | None] = Option(
         None, TEXT, "center, squash or border.", "MODE"
@@ -105,7 +107,7 @@ class ModelOptions:
     labels: Option[PathName | Sequence[str] | None, tuple[str, ...] | None] = Option(
         None,
         LABELS_KIND,
-        "The class names, or a file with one a line.",
+        "The class names, or a file with one per line.",
         "NAMES|FILE",
         parse=parsers.parse_labels,
     )
@@ -125,9 +127,9 @@ class ModelOptions:
         if self.weights_key is not None and self.weights is None and not self.pretrained:
             raise InputError("--weights-key picks an entry of a checkpoint: give --weights too")
         if self.size and self.inputs:
-            raise InputError("give --size or --input, not both: --input holds the size")
+            raise InputError("give --size or --input, not both: --input already sets the size")
         if self.has_examples and (self.size or self.inputs):
-            raise InputError("the example arguments hold the shapes: leave out size and inputs")
+            raise InputError("the example arguments set the shapes: leave out size and inputs")
         if self.opset not in OPSETS:
             raise InputError(f"--opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset}")
 

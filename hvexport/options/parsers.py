@@ -1,6 +1,6 @@
-"""Reading an option's value, as the command line, a recipe or Python may spell it.
+"""Parsing an option's value, as given on the command line, in a recipe or in Python.
 
-Whatever needs NumPy is imported on use, so that `--help` stays quick.
+Anything that needs NumPy is imported on use, so that `--help` stays quick.
 """
 
 import ast
@@ -100,7 +100,7 @@ def parse_labels(value: Any) -> tuple[str, ...]:
 
 
 def parse_names(value: str | Iterable[str]) -> tuple[str, ...]:
-    """Names, each of which may itself be a list with commas."""
+    """Names, each of which may itself be a comma-separated list."""
     texts = [value] if isinstance(value, str) else value
     return tuple(dict.fromkeys(name for text in texts for name in text.split(",")))
 

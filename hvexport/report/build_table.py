@@ -8,7 +8,7 @@ from hvexport.runtime.text import Part
 
 
 def bundle_rows(manifest: Manifest, folder: Path | None) -> list[Row]:
-    """The reference, then each candidate. Without `folder`, as after a failed build, no sizes."""
+    """A row for the reference and each candidate. Sizes need `folder`; a failed build has none."""
     reference = manifest.reference
     rows = [Row(reference.name, "fp32", "reference")]
     rows[0].show_metrics(reference.metrics)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hvexport.report.content import Timed
 
-_ERROR_FLOOR = 1e-7  # below FP32's own rounding, and a logarithm needs something above zero
+_ERROR_FLOOR = 1e-7  # a log axis needs a positive floor, and this is below FP32 rounding
 _LABEL_WIDTH, _LABEL_HEIGHT = 22, 12
 
 
@@ -42,7 +42,7 @@ def error_axis(errors: Iterable[float], start: float, end: float) -> Axis:
 
 @dataclass(frozen=True)
 class Marker:
-    """A point at (x, y), with its number beside it at `label_y`, clear of the other numbers."""
+    """A point at (x, y). Its number is drawn at `label_y`, where it overlaps no other number."""
 
     number: int
     item: Timed
@@ -59,7 +59,7 @@ def markers(timed: Sequence[Timed], x_axis: Axis, y_axis: Axis) -> list[Marker]:
         for number, item in enumerate(timed, 1)
         if item.error is not None
     ]
-    # Numbers give way towards the middle, so the outermost points go first.
+    # Overlapping labels move towards the middle, so the outermost points are placed first.
     for y, x, number, item in sorted(points, key=lambda point: -abs(point[0] - middle)):
         label_y = y
         while any(

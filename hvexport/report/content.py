@@ -1,4 +1,4 @@
-"""What a report says, whatever its format."""
+"""The content of a report, independent of its format."""
 
 import os
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from hvexport.runtime.table import Row
 
 @dataclass(frozen=True)
 class Timed:
-    """A point of the charts. `error` is the build's, on held-out inputs, where there is one."""
+    """A point in the charts. `error` is the build's validation error, if it has one."""
 
     label: str
     precision: str
@@ -30,7 +30,7 @@ class Timed:
 
 @dataclass(frozen=True)
 class Run:
-    """Figures that were taken together, by `build` or by `bench`."""
+    """The measurements from one run of `build` or `bench`."""
 
     command: str
     place: str
@@ -62,7 +62,7 @@ def gather(sources: Sequence[str | os.PathLike[str]]) -> list[Section]:
     files = [path for path in paths if path.is_file() and path.name != MANIFEST]
     bundles = [Bundle(path) for path in paths if path not in files]
     if not bundles:
-        raise InputError("name at least one bundle; result files go with the bundle they are from")
+        raise InputError("name at least one bundle: a result file needs the bundle it came from")
     named = {path.resolve(): results.read_result(path) for path in files}
     for path, result in named.items():
         if all(result.build_id != bundle.manifest.build_id for bundle in bundles):

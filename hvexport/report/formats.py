@@ -1,4 +1,4 @@
-"""A report as HTML, Markdown or CSV. In each, names, labels and paths stay text."""
+"""A report as HTML, Markdown or CSV. Each format escapes names, labels and paths."""
 
 import csv
 import io
@@ -30,7 +30,9 @@ def as_csv(sections: Sequence[Section]) -> str:
     for section in sections:
         for run in section.runs:
             start = [section.manifest.title, str(section.folder), run.command, run.place]
-            writer.writerows(map(_inert, [*start, *to_json(row).values()]) for row in run.rows)
+            writer.writerows(
+                map(_escape_formula, [*start, *to_json(row).values()]) for row in run.rows
+            )
     return text.getvalue()
 
 
@@ -42,13 +44,13 @@ FORMATS: dict[str, Callable[[Sequence[Section]], str]] = {
 
 
 def markdown_text(value: object) -> str:
-    """One line that Markdown shows as it is, in a table's cell too."""
+    """Escapes `value` to one line that Markdown shows literally, even in a table cell."""
     text = printable(" ".join(str(value).split()))
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", text)
 
 
-def _inert(value: object) -> object:
+def _escape_formula(value: object) -> object:
     """A spreadsheet runs a cell that starts like a formula, and may split one at a semicolon."""
     if not isinstance(value, str):
         return value

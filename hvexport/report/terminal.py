@@ -13,11 +13,11 @@ from rich.text import Text
 from hvexport.runtime.progress import Display, Item
 from hvexport.runtime.text import Part, TextTable, one_line, printable
 
-_NARROWEST_LAST_COLUMN = 20
+_MIN_LAST_COLUMN_WIDTH = 20
 
 
 class RichDisplay(Display):
-    """A stream that is no terminal, such as a pipe or a CI log, still gets plain text."""
+    """A stream that is not a terminal, such as a pipe or a CI log, still gets plain text."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class RichDisplay(Display):
 
 
 def _rich_table(table: TextTable, room: int) -> Table:
-    """The last column wraps. A table too wide for that overflows, so that no number is cut."""
+    """Only the last column wraps. If that is not enough, the table overflows and cuts no number."""
     columns = [
         Column(Text(heading), justify="right" if numeric else "left", no_wrap=numeric)
         for heading, numeric in zip(table.headings, table.numeric, strict=True)
@@ -76,5 +76,5 @@ def _rich_table(table: TextTable, room: int) -> Table:
     for column in columns[:-1]:
         column.no_wrap = True
     if sum(widths) > room:
-        drawn.width = max(room, sum(widths[:-1]) + min(widths[-1], _NARROWEST_LAST_COLUMN))
+        drawn.width = max(room, sum(widths[:-1]) + min(widths[-1], _MIN_LAST_COLUMN_WIDTH))
     return drawn

@@ -26,7 +26,9 @@ def write_report(
     kind = (format or (Path(output).suffix[1:] if output else "html")).lower()
     kind = _ALIASES.get(kind, kind)
     if kind not in FORMATS:
-        raise InputError(f"a report is html, md or csv, not {kind!r}: name it so, or give --format")
+        raise InputError(
+            f"a report is html, md or csv, not {kind!r}: use one as the extension, or give --format"
+        )
     path = Path(output or f"report.{kind}")
     sections = gather([sources] if isinstance(sources, str | os.PathLike) else sources)
     content = FORMATS[kind](sections).encode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""How every command behaves, in `hvexport` and in `bench.pyz`: streams, errors, exit status."""
+"""Output streams, error messages and exit statuses, shared by `hvexport` and `bench.pyz`."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ INTERNAL_ERROR, INTERRUPTED = 3, 130
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a command returns: `result` for `--json`, `parts` for people."""
+    """What a command returns: `result` is printed with `--json`, and `parts` otherwise."""
 
     result: Any
     parts: Sequence[Part] = ()
@@ -34,7 +34,7 @@ def run_command(
     quiet: bool = False,
     display: Display | None = None,
 ) -> int:
-    """Run `command`, print its outcome or the cause of its failure, and give the exit status."""
+    """Run `command`, print its outcome or the cause of its failure, and return the exit status."""
     display = display or Display()
     try:
         with display.showing_progress(quiet), _stdout_on_stderr(), _termination_as_interrupt():
@@ -65,10 +65,10 @@ def _explain(error: BaseException) -> tuple[str, int]:
     if isinstance(error, MemoryError):
         return "out of memory: try a smaller size or batch", InputError.exit_status
     if isinstance(error, OSError) and error.strerror:
-        place = f"{error.filename}: " if error.filename else ""
+        prefix = f"{error.filename}: " if error.filename else ""
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         hint = ": free some space, or write to another disk" if full else ""
-        return f"{place}{error.strerror}{hint}", InputError.exit_status
+        return f"{prefix}{error.strerror}{hint}", InputError.exit_status
     cause = " ".join(str(error).split())[:600]
     hint = "set HVEXPORT_DEBUG=1 for the traceback"
     return f"unexpected {type(error).__name__}: {cause} ({hint})", INTERNAL_ERROR
@@ -76,23 +76,23 @@ def _explain(error: BaseException) -> tuple[str, int]:
 
 @contextlib.contextmanager
 def _stdout_on_stderr() -> Iterator[None]:
-    """Users' models and native libraries print too, and stdout is for the result alone."""
+    """Keeps stdout for the result, since users' models and native libraries print too."""
     stdout = sys.stdout
     stdout.flush()
-    kept = os.dup(1)
+    saved = os.dup(1)
     os.dup2(2, 1)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
         stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 @contextlib.contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """So that `kill` and a CI time-out clear up as Ctrl-C does."""
+    """Treats SIGTERM as Ctrl-C, so that `kill` and a CI timeout also run the clean-up."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Noticing that other work is using the cores, so that no timing can be trusted."""
+"""Detecting CPU contention from other processes, which makes timings unreliable."""
 
 import hashlib
 import time
@@ -8,16 +8,16 @@ from functools import lru_cache
 from hvexport.runtime.machine import usable_cores
 
 BUSY = "other work was using the cores"
-_FREE_ENOUGH = 0.8
+_MIN_FREE_SHARE = 0.8
 _PROBE_SECONDS, _PROBES = 0.08, 3
-_REMEMBERED_SECONDS = 15
-_BLOCK = bytes(1 << 20)  # hashlib releases the interpreter's lock while it hashes this much
+_CACHE_SECONDS = 15
+_BLOCK = bytes(1 << 20)  # hashlib releases the GIL while it hashes a block this large
 
 
 def is_busy(threads: int | None = None) -> bool:
     """Whether this many threads would have to share their cores. A brief burst does not count."""
     count = min(threads or usable_cores(), usable_cores())
-    return all(_share_of_cores(count) < _FREE_ENOUGH for _ in range(_PROBES))
+    return all(_share_of_cores(count) < _MIN_FREE_SHARE for _ in range(_PROBES))
 
 
 def untimed_threads(threads: int | None = None) -> int | None:
@@ -26,7 +26,7 @@ def untimed_threads(threads: int | None = None) -> int | None:
     The threads of PyTorch and OpenVINO spin while they wait for each other. On a busy machine one
     of them is nearly always descheduled, so a single thread finishes sooner.
     """
-    period = int(time.monotonic() / _REMEMBERED_SECONDS)
+    period = int(time.monotonic() / _CACHE_SECONDS)
     return 1 if threads == 1 or _was_busy(threads, period) else threads
 
 
@@ -36,10 +36,10 @@ def _was_busy(threads: int | None, period: int) -> bool:
 
 
 def _share_of_cores(threads: int) -> float:
-    """Keeps this many threads working, and compares their CPU time with the time that passes.
+    """The ratio of CPU time to wall time that this many busy threads get, per thread.
 
-    Unlike the load average, this sees only the cores that this process may use, and it sees a
-    container's quota too.
+    Unlike the load average, this covers only the cores that this process may use, and it reflects a
+    container's CPU quota.
     """
     start, used = time.perf_counter(), time.process_time()
 

@@ -49,7 +49,7 @@ def doctor() -> Diagnosis:
             backend.diagnose(backends[-1])
         except HvexportError as error:
             backends[-1].advice.append(str(error))
-    # By metadata alone: importing torch would take seconds.
+    # Reads only package metadata, since importing torch would take seconds.
     exporter = {
         name: next((found.version for found in metadata.distributions(name=name)), None)
         for name in ("torch", "timm", "onnx", "onnxscript", "onnxsim")

@@ -2,7 +2,7 @@
 
 
 class HvexportError(Exception):
-    """A failure whose message names the cause and the cure."""
+    """A failure whose message names the cause and the fix."""
 
     exit_status = 1
 

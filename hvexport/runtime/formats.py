@@ -1,13 +1,13 @@
 """The version of each stored format, and how files of earlier versions are read.
 
 When a format changes, raise its version here. A new field with a default needs nothing more. Any
-other change needs an `upgrade` function, and a file in `tests/released` that shows it working.
+other change needs an `upgrade` function, and a file in `tests/released` that tests it.
 
 | Format | Version 2 adds | When version 1 is read |
 |---|---|---|
-| Bundle | `task`, `busy`, `batched`, `role`, `roles` | They follow from its shapes and file names |
-| Calibration table | `probe` | Only a gross error can show that the model has changed |
-| Baseline | `labels`, `channel_values` | Names are not compared, and outputs by their 2-norm |
+| Bundle | `task`, `busy`, `batched`, `role`, `roles` | Inferred from shapes and file names |
+| Calibration table | `probe` | A changed model is detected only if the error is large |
+| Baseline | `labels`, `channel_values` | Labels are skipped; outputs compare by 2-norm |
 | Bench result | `busy` | It is false |
 """
 
@@ -28,7 +28,7 @@ class Format:
     name: str
     version: int
     upgrade: Callable[[Data], Data] = dict
-    """From the data of any version to that of the present one."""
+    """Converts data of any version to the current version."""
 
     @property
     def header(self) -> Data:

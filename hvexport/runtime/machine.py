@@ -1,4 +1,4 @@
-"""What the system says about the machine that a figure was measured on."""
+"""The hardware and software of the machine on which a measurement was taken."""
 
 import math
 import os
@@ -18,7 +18,7 @@ _PACKAGES = "numpy onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-rtx"
 
 @dataclass(frozen=True)
 class Machine:
-    """No host or user name is kept: bundles and reports get passed around."""
+    """Holds no host or user name, because bundles and reports get shared."""
 
     cpu: str
     cores: int
@@ -41,7 +41,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Thermals:
-    """None where the system does not show it."""
+    """A field is None if the system does not report it."""
 
     celsius: float | None
     throttle_events: int | None
@@ -65,7 +65,7 @@ def this_machine() -> Machine:
 
 
 def is_installed(module: str) -> bool:
-    """A bundle's folders are named after runtimes, and Python takes any folder for a package."""
+    """Ignores namespace packages, since Python would take a bundle's `openvino/` folder for one."""
     spec = find_spec(module)
     return spec is not None and spec.origin is not None
 

@@ -7,15 +7,16 @@ import platform
 
 from hvexport.runtime.machine import peak_memory_mb
 
-_WORTH_RELEASING_MB = 2000  # below this, a fifth of a second each time is the greater cost
+_MIN_PEAK_MB = 2000  # below this, a collection is not worth the 0.2 s that it takes
 
 
 def release_memory() -> None:
-    """Gives back what dropped graphs and sessions held.
+    """Returns the memory of discarded graphs and sessions to the system.
 
-    A graph is full of cycles, and Python collects those by their number, not by their size.
+    A graph is full of reference cycles, and Python schedules their collection by object count, not
+    by size.
     """
-    if (peak_memory_mb() or math.inf) > _WORTH_RELEASING_MB:
+    if (peak_memory_mb() or math.inf) > _MIN_PEAK_MB:
         gc.collect()
-        if platform.libc_ver()[0] == "glibc":  # which keeps freed blocks of up to 32 MB
+        if platform.libc_ver()[0] == "glibc":  # glibc holds on to freed blocks of up to 32 MB
             ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Progress on stderr. Silent unless the `hvexport` logger lets INFO through, as commands do."""
+"""Progress on stderr. Silent unless the `hvexport` logger is at INFO, as it is in commands."""
 
 import logging
 import sys
@@ -17,11 +17,11 @@ _TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 10.0
 
 
 class Display(logging.Handler):
-    """Shows messages, counts and results as plain text, which is all that a device has."""
+    """Shows messages, progress and results as plain text, since a device does not have rich."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.stream = sys.stderr  # kept, since tracing redirects it to silence PyTorch
+        self.stream = sys.stderr  # saved, since tracing redirects stderr to silence PyTorch
 
     def emit(self, record: logging.LogRecord) -> None:
         self.message("warning: " * (record.levelno > logging.INFO) + record.getMessage())
@@ -30,7 +30,7 @@ class Display(logging.Handler):
         print(_CLEAR_LINE * self.stream.isatty() + printable(text), file=self.stream, flush=True)
 
     def track(self, items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
-        """Counts in place on a terminal, and now and then in a log."""
+        """Updates a counter in place on a terminal. Elsewhere, logs it periodically."""
         terminal = self.stream.isatty()
         start = shown = time.monotonic()
         try:

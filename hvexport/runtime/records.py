@@ -30,7 +30,7 @@ def stored_name(item: Field[Any]) -> str:
 
 
 def to_json(value: Any) -> Any:
-    """Plain JSON values. JSON has no infinity or NaN, so those become text."""
+    """Converts `value` to JSON types. JSON has no infinity or NaN, so those become strings."""
     if is_dataclass(value):
         data: dict[str, Any] = {}
         for item in fields(value):
@@ -58,7 +58,7 @@ def dumps(value: Any) -> str:
 
 
 def dumps_by_line(data: Any, depth: int = 99, indent: str = "") -> str:
-    """JSON with one entry a line, down to `depth`, so that a diff shows only what changed.
+    """JSON with one entry per line, down to `depth`, so that a diff shows only what changed.
 
     Entries that are None are left out, and a list of numbers stays on one line.
     """
@@ -73,7 +73,7 @@ def dumps_by_line(data: Any, depth: int = 99, indent: str = "") -> str:
 
 
 def from_json(kind: type[Record], data: Any, where: str) -> Record:
-    """`data` as a `kind`, or an error that says which field of `where` is wrong."""
+    """Converts `data` to `kind`, or raises an error that names the bad field of `where`."""
     try:
         record: Record = _convert(kind, data, "")
     except TypeError as error:
@@ -82,7 +82,7 @@ def from_json(kind: type[Record], data: Any, where: str) -> Record:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Replace `path` in one step, so that a crash or a full disk leaves the old file."""
+    """Replace `path` atomically, so that a crash or a full disk leaves the old file intact."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -105,25 +105,25 @@ def _convert(kind: Any, data: Any, at: str) -> Any:
     if kind is Any or (origin is Literal and data in members):
         return data
     if origin in (Union, types.UnionType):
-        faults = []
+        errors = []
         for member in members:
             try:
                 return _convert(member, data, at)
             except TypeError as error:
-                faults.append(error)
-        raise faults[0]
+                errors.append(error)
+        raise errors[0]
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(data, dict):
         values = {}
         for item in fields(kind):
             key = stored_name(item)
-            place = f"{at}.{key}".lstrip(".")
+            key_path = f"{at}.{key}".lstrip(".")
             if item.metadata == FLATTENED:
                 taken = set(map(stored_name, fields(kind)))
                 values[item.name] = {k: v for k, v in data.items() if k not in taken}
             elif key in data:
-                values[item.name] = _convert(_hints(kind)[item.name], data[key], place)
+                values[item.name] = _convert(_hints(kind)[item.name], data[key], key_path)
             elif item.default is MISSING and item.default_factory is MISSING:
-                raise TypeError(f"{place} is missing")
+                raise TypeError(f"{key_path} is missing")
         return kind(**values)
     if origin is dict and isinstance(data, dict):
         return {key: _convert(members[1], item, f"{at}.{key}") for key, item in data.items()}

@@ -1,4 +1,4 @@
-"""The one table that `build`, `verify`, `bench` and the reports end with."""
+"""The results table that `build`, `verify`, `bench` and the reports share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -72,7 +72,7 @@ def candidate_row(candidate: Candidate, folder: Path | None) -> Row:
 
 
 def accuracy_notes(manifest: Manifest, candidates: Sequence[Candidate]) -> list[str]:
-    """What the task has to say about each of these candidates that is selected."""
+    """The task's description of the metrics of each selected candidate among `candidates`."""
     return [
         f"{item.key}: {text}"
         for item in filter(manifest.is_selected, candidates)

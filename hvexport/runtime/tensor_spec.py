@@ -39,7 +39,11 @@ InputSpec = TensorSpec[int]
 
 
 def converts_exactly(array: np.ndarray, dtype: np.dtype[Any]) -> bool:
-    """Floats may be rounded. Integers must not wrap, and 16-bit frames are never 8-bit ones."""
+    """Whether `array` can safely be cast to `dtype`.
+
+    Floats may be rounded, but integers must not overflow. Wider integers never convert to uint8,
+    since 16-bit pixels have another scale even when their values fit.
+    """
     if array.dtype.kind != dtype.kind:
         return False
     if dtype.kind == "f" or np.can_cast(array.dtype, dtype):

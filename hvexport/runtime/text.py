@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# CI runners obey a line that starts with `::`, and `##[error]` or `##vso[...]` anywhere in one.
+# CI runners treat as a command any line that starts with `::` or has `##[error]` or `##vso[...]`.
 _RUNNER_COMMAND = re.compile(r"^([^\S\n]*:)(?=:)|(#)(?=#\w*\[)", re.MULTILINE)
 
 
@@ -54,6 +54,6 @@ def one_line(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from users' files, and must drive neither the terminal nor a CI runner."""
+    """Escapes control characters and CI runner commands, since names come from users' files."""
     visible = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     return _RUNNER_COMMAND.sub(r"\g<0>\\", visible)

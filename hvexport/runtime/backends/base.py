@@ -36,7 +36,7 @@ class SessionOptions:
     profile: bool = False
     """Allows `Session.profile`, and slows every run."""
     timed: bool = True
-    """A session that is not timed gives up some latency, so that its threads do not spin."""
+    """False stops idle threads from spinning, at some cost in latency."""
 
 
 @dataclass
@@ -74,12 +74,12 @@ class Backend(ABC):
 
     @abstractmethod
     def diagnose(self, status: BackendStatus) -> None:
-        """Fills in `status` as far as it can, and raises an `HvexportError` where it must stop."""
+        """Fills in as much of `status` as it can, and raises `HvexportError` if it has to stop."""
 
     def deployed(self, roles: Sequence[str]) -> list[int]:
         """The positions of the files that an application ships, given each file's role."""
         return list(range(len(roles)))
 
     def progress_without_running(self, roles: Sequence[str]) -> str | None:
-        """How far the build came with a candidate that it could not run."""
+        """The build status to show for a candidate that could not be run."""
         return None

@@ -19,7 +19,7 @@ BACKENDS: dict[str, Backend] = {
     for backend in (OnnxRuntimeBackend(), OpenVinoBackend(), TensorRtBackend())
 }
 REFERENCE_RUNTIME = OnnxRuntimeBackend.name
-"""It defines what an ONNX graph means wherever there is no PyTorch model to ask."""
+"""The runtime whose outputs are the reference for a graph when there is no PyTorch model."""
 MAX_THREADS = 1024
 
 

@@ -1,4 +1,4 @@
-"""What every target's session offers."""
+"""The Session interface, which every back end implements."""
 
 import re
 from abc import ABC, abstractmethod
@@ -41,7 +41,7 @@ class Session(ABC):
 
     @abstractmethod
     def profile(self, feeds: Mapping[str, Array], runs: int = 10) -> list[Kernel]:
-        """The median time of each kernel. Once only, on a session opened with `profile`."""
+        """The median time of each kernel. Call it only once, on a session opened with `profile`."""
 
     def compute_ms(self) -> float | None:
         """The last call's time on an accelerator, without transfers."""

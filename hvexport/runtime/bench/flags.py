@@ -1,4 +1,4 @@
-"""What the options of `hvexport` and `bench.pyz` have in common."""
+"""Help texts, defaults and parsing that `hvexport` and `bench.pyz` share."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,7 @@ BATCH_LIST = "Batch sizes, for a bundle with a dynamic batch. The first decides 
 DEVICE = "OpenVINO's device: CPU, GPU or NPU."
 PROVIDER = "ONNX Runtime's provider, such as CPU or CUDA."
 SECONDS = "Time spent on each candidate, at each thread count and batch size."
-SELECT = "Make the fastest that passes the bundle's choice, and keep its engine."
+SELECT = "Select the fastest candidate that passes, and save its engine in the bundle."
 PROFILE = "Show where the time goes, by PyTorch module."
 RESULTS = "The JSON file to write. Default: one in the bundle's results folder."
 JSON = "Print the result as JSON, and nothing else."
@@ -24,7 +24,7 @@ QUIET = "Show no progress."
 
 
 def numbers(texts: Iterable[str]) -> list[int]:
-    """The values of an option that may be repeated, or hold a list with commas."""
+    """The values of an option that may be repeated, or be a comma-separated list."""
     parts = [part for text in texts for part in text.split(",")]
     try:
         return [int(part) for part in parts]

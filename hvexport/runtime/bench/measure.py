@@ -83,18 +83,18 @@ class _Bench:
     def run(self) -> tuple[BenchResult, Engines]:
         kept = self.bundle.candidates(self.here.devices)
         references = [portable(target) for target in self.here.devices if _runs_onnx_on_cpu(target)]
-        for turn, threads in enumerate(dict.fromkeys(self.options.threads or [usable_cores()])):
+        for index, threads in enumerate(dict.fromkeys(self.options.threads or [usable_cores()])):
             # A GPU's time does not depend on the CPU's threads.
-            taking_part = [
-                c for c in references + kept if not turn or find_backend(c.target).runs_on_cpu
+            to_run = [
+                c for c in references + kept if not index or find_backend(c.target).runs_on_cpu
             ]
-            taking_part.sort(key=lambda candidate: list(self.here.devices).index(candidate.target))
-            candidates = [self._enter(candidate, threads) for candidate in taking_part]
+            to_run.sort(key=lambda candidate: list(self.here.devices).index(candidate.target))
+            candidates = [self._open_and_check(candidate, threads) for candidate in to_run]
             self.result.busy |= is_busy(threads)
             timed = [pair for batch in self.batches for pair in self._time(candidates, batch)]
             self.result.busy |= is_busy(threads)
             for opened in candidates:
-                opened.session = None  # before a profile's process opens the model again
+                opened.session = None  # freed before the profiling process opens the model again
             release_memory()
             for opened, record in track(timed, "profiling"):
                 if not record.is_reference:
@@ -117,8 +117,8 @@ class _Bench:
             feeds[name] = feeds[name][np.arange(batch) % len(feeds[name])]
         return feeds
 
-    def _enter(self, candidate: Candidate, threads: int) -> _OpenCandidate:
-        """Load `candidate` and check it. A failure is a result; the others still run."""
+    def _open_and_check(self, candidate: Candidate, threads: int) -> _OpenCandidate:
+        """Load `candidate` and check its parity. A failure is recorded; the others still run."""
         log.info("loading and checking %s", candidate.key)
         release_memory()
         record = Measurement(
@@ -130,7 +130,7 @@ class _Bench:
             is_reference=candidate.name == PORTABLE,
             accuracy_checked=candidate.checked != "unchecked",
         )
-        files = candidate.model_files(self.bundle.path)  # hashing is no part of the load time
+        files = candidate.model_files(self.bundle.path)  # hashing must not count as load time
         start = time.perf_counter()
         try:
             device = self.here.devices[candidate.target]
@@ -161,12 +161,14 @@ class _Bench:
         }
         log.info("timing %d models at batch %d", len(calls), batch)
         latencies = time_interleaved(calls, self.options.seconds * len(calls))
-        base = {records[i].target: latencies[i].p50_ms for i in calls if records[i].is_reference}
+        reference_ms = {
+            records[i].target: latencies[i].p50_ms for i in calls if records[i].is_reference
+        }
         for index in calls:
             record, latency, opened = records[index], latencies[index], candidates[index]
             record.latency, record.throughput = latency, 1e3 * batch / latency.p50_ms
-            if record.target in base:
-                record.speedup = base[record.target] / latency.p50_ms
+            if record.target in reference_ms:
+                record.speedup = reference_ms[record.target] / latency.p50_ms
             if opened.session and opened.session.compute_ms() is not None:
                 record.compute_ms = _median_compute_ms(opened.session, feeds)
         return [(candidates[index], records[index]) for index in calls]
@@ -209,7 +211,7 @@ class _Bench:
         )
 
     def _default(self, target: str, passing: set[str]) -> Candidate:
-        """The candidate that is selected now, unless it fails here."""
+        """The currently selected candidate, or the default one if that fails here."""
         own = [item for item in self.bundle.candidates([target]) if item.name in passing]
         return next(filter(self.manifest.is_selected, own), None) or default_candidate(own)
 
@@ -220,7 +222,7 @@ class _Bench:
             for item in result.measurements:
                 item.speedup = None
             result.notes.append(
-                f"{BUSY}, so these timings rank nothing: run this again on a quiet machine"
+                f"{BUSY}, so these timings are unreliable: run this again on a quiet machine"
             )
         elif any(item.latency and item.latency.noisy for item in result.measurements):
             result.notes.append(
@@ -229,7 +231,9 @@ class _Bench:
         if before.celsius is not None and after.celsius is not None:
             result.notes.append(f"hottest sensor: {before.celsius:.0f} C, then {after.celsius:.0f}")
         if (after.throttle_events or 0) > (before.throttle_events or 0):
-            result.notes.append("the CPU was throttled during the run: these figures are too slow")
+            result.notes.append(
+                "the CPU was throttled during the run: these latencies are too high"
+            )
 
 
 def _runs_onnx_on_cpu(target: str) -> bool:

@@ -1,4 +1,4 @@
-"""Peak memory and a kernel profile, taken in a process that holds one model and nothing else."""
+"""Peak memory and a kernel profile, measured in a subprocess that loads only one model."""
 
 import json
 import subprocess
@@ -21,7 +21,7 @@ from hvexport.runtime.tensor_spec import Array
 # The package's parent may be `bench.pyz` itself. It goes first, ahead of the working folder.
 _START = (
     "import sys; sys.path[0] = sys.argv[1]; "
-    "from hvexport.runtime.bench.probe import answer; answer(sys.argv[2])"
+    "from hvexport.runtime.bench.probe import _child_main; _child_main(sys.argv[2])"
 )
 
 
@@ -57,7 +57,7 @@ def probe(
         return from_json(Probe, json.loads((folder / "probe.json").read_bytes()), "a profile")
 
 
-def answer(scratch: str) -> None:
+def _child_main(scratch: str) -> None:
     folder = Path(scratch)
     request = json.loads((folder / "request.json").read_bytes())
     feeds = dict(zip(request["inputs"], np.load(folder / "feeds.npz").values(), strict=True))

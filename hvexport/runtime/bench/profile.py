@@ -13,7 +13,7 @@ _MODULE = re.compile(r"(?:^|[\s:(\[])([\w.-]+)/[A-Za-z]\w*_\d")
 
 @dataclass(frozen=True)
 class ModuleTime:
-    """`module` is empty for the runtime's own kernels and the top level's."""
+    """`module` is empty for kernels that the runtime inserted, and for the root module's."""
 
     module: str
     ms: float
@@ -27,7 +27,7 @@ def module_of(node_name: str) -> str:
 
 
 def by_module(kernels: Sequence[Kernel]) -> list[ModuleTime]:
-    """Slowest first. Kernels of no module are grouped by operator."""
+    """Slowest first. Kernels that belong to no module are grouped by operator."""
     groups: dict[tuple[str, str], list[Kernel]] = defaultdict(list)
     for kernel in kernels:
         module = module_of(kernel.name)

@@ -40,7 +40,7 @@ cat "$folder/answer.zip"
 
 @dataclass(frozen=True)
 class Remote:
-    """`host` is what `ssh` takes, and each of `options` one `-o` of it, such as `Port=2222`."""
+    """`host` is what `ssh` takes, and each of `options` is an `-o` value, such as `Port=2222`."""
 
     host: str
     python: str = "python3"
@@ -79,7 +79,7 @@ def measure_remotely(
 
 
 def serve(bundle: Bundle, folder: Path) -> BenchResult:
-    """The other end: answer the request that was unpacked into `folder`."""
+    """The remote side: run the request that was unpacked into `folder`, and zip the result."""
     request = json.loads((folder / "request.json").read_bytes())
     result, engines = measure(bundle, from_json(BenchOptions, request, "the request"))
     with zipfile.ZipFile(folder / "answer.zip", "w") as archive:
@@ -95,7 +95,7 @@ def _one_line(script: str) -> str:
 
 
 def _pack_request(bundle: Bundle, options: BenchOptions, file: IO[bytes]) -> None:
-    """Only the bundle's own files go, with this version's runtime to read the request."""
+    """Packs the bundle's own files, and this version's `bench.pyz` to read the request."""
     contents = {BENCH: pack_runtime(), "request.json": dumps(options).encode()}
     with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, content in contents.items():
@@ -111,7 +111,7 @@ def _pack_request(bundle: Bundle, options: BenchOptions, file: IO[bytes]) -> Non
 
 
 def _run(command: list[str], upload: IO[bytes], answer: IO[bytes]) -> tuple[int, str]:
-    """The exit status and the last line of stderr, which is passed on as progress."""
+    """Runs ssh and logs its stderr as progress. Returns the exit status and stderr's last line."""
     last_line = "no reason given"
     with subprocess.Popen(command, stdin=upload, stdout=answer, stderr=subprocess.PIPE) as ssh:
         try:

@@ -114,7 +114,7 @@ def read_result(path: Path) -> BenchResult:
 
 
 def check_replaceable(path: Path) -> None:
-    """A slip in `-o` must not cost a baseline, a calibration table or any other JSON file."""
+    """Refuses to overwrite a baseline, a calibration table or any other file named by mistake."""
     if path.exists() and path.stat().st_size:
         try:
             BENCH_FORMAT.read(path)

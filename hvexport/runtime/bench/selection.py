@@ -1,4 +1,4 @@
-"""Benchmarking a bundle here or on another machine, and keeping what was found."""
+"""Benchmarking a bundle here or on another machine, and saving the results."""
 
 import hashlib
 import os
@@ -30,15 +30,15 @@ def bench(
 ) -> BenchResult:
     """Check and time every candidate, and name the fastest that passes on each target.
 
-    `select` makes those the bundle's choice. The result is also written as JSON, to `output`
-    or into the bundle's `results` folder.
+    With `select`, those become the bundle's selected candidates. The result is also written as
+    JSON, to `output` or into the bundle's `results` folder.
     """
     options = BenchOptions(
         list(targets), _as_list(threads), _as_list(batches), device, provider, seconds
     )
     opened, file = Bundle(bundle), None if output is None else Path(output)
     if file and (file.is_dir() or file.suffix != ".json" or opened.owns(file)):
-        raise InputError(f"the results cannot go to {file}: name a .json file of their own")
+        raise InputError(f"the results cannot go to {file}: name a separate .json file")
     if file:
         check_replaceable(file)
     opened.check_files()
@@ -75,7 +75,7 @@ def _select(bundle: Bundle, result: BenchResult, engines: Engines) -> None:
         ):
             continue
         if engine := engines.get(candidate.key):
-            # A new name, so that the bundle is whole until the manifest is replaced.
+            # A new name, so that the bundle stays valid until the manifest is replaced.
             model, tag = PurePosixPath(candidate.files[0]), hashlib.sha256(engine).hexdigest()[:8]
             name = str(model.with_name(f"{model.stem}.{tag}.engine"))
             bundle.add_file(name, engine)
@@ -96,7 +96,7 @@ def _select(bundle: Bundle, result: BenchResult, engines: Engines) -> None:
 
 
 def _check_selected(bundle: Bundle, result: BenchResult) -> None:
-    """Any other candidate may fail here; the one that `load` takes may not."""
+    """Fails the run if a selected candidate fails here, since `load` would use it."""
     failed = {item.key for item in result.measurements if item.failures}
     for candidate in filter(bundle.manifest.is_selected, bundle.manifest.kept):
         if candidate.key in failed and candidate.target in result.fastest:

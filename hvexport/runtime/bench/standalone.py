@@ -29,7 +29,7 @@ def main() -> int:
 
 
 def _bench(arguments: argparse.Namespace) -> Outcome:
-    # Here, so that a missing NumPy is reported like any other failure.
+    # Imported here, so that a missing NumPy is reported like any other failure.
     from hvexport.runtime.bench.remote import serve
     from hvexport.runtime.bench.selection import bench
     from hvexport.runtime.bundle.folder import Bundle

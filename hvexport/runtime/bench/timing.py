@@ -1,4 +1,4 @@
-"""Timing several callables against each other on a machine that drifts."""
+"""An interleaved benchmark, which compares callables fairly while the machine's speed drifts."""
 
 import math
 import time
@@ -11,11 +11,11 @@ import numpy as np
 Key = TypeVar("Key")
 
 NOISY = 0.10
-"""A median whose interval reaches further than this share to either side is not to be trusted."""
+"""A median is noisy if its confidence interval extends beyond this fraction on either side."""
 
-_SMALLEST_GAIN = 1.015
-_JITTER_MS = 0.01  # what a call's overhead varies by, which is much of a very small model's time
-_MOST_JITTER = 0.25
+_MIN_SPEEDUP = 1.015
+_JITTER_MS = 0.01  # the variation in call overhead, which matters for a very small model
+_MAX_JITTER_SHARE = 0.25
 
 _WARM_UP_RUNS = 2
 _TURN_SECONDS = 0.15
@@ -23,7 +23,7 @@ _TURN_SECONDS = 0.15
 
 @dataclass(frozen=True)
 class Latency:
-    """Milliseconds a call. `interval_ms` is a 95% confidence interval for the median."""
+    """Milliseconds per call. `interval_ms` is a 95% confidence interval for the median."""
 
     p50_ms: float
     p90_ms: float
@@ -61,11 +61,11 @@ def time_interleaved(
     min_runs: int = 3,
     pause: float = 0.06,
 ) -> dict[Key, Latency]:
-    """Time each contender, in interleaved rounds, for about `seconds` in all.
+    """Time each candidate, in interleaved rounds, for about `seconds` in total.
 
-    Each turn starts with a `pause`, in which the previous runtime's threads stop spinning, and
-    with untimed runs that refill the caches. `min_rounds` turns of `min_runs` timed calls each
-    are made however long that takes.
+    Each candidate gets one turn per round. A turn starts with a `pause`, in which the previous
+    runtime's threads stop spinning, and with warm-up runs that refill the caches. Each candidate
+    gets at least `min_rounds` turns of `min_runs` timed calls, however long that takes.
     """
     if not candidates:
         return {}
@@ -76,7 +76,7 @@ def time_interleaved(
         run()  # the first call allocates and compiles
     deadline, done = time.perf_counter() + seconds, 0
     while done < min_rounds or time.perf_counter() < deadline:
-        first = done % len(names)  # nobody always follows the start of a round
+        first = done % len(names)  # rotate the order, so that no candidate always goes first
         for name in names[first:] + names[:first]:
             if len(names) > 1 or not done:
                 time.sleep(pause)
@@ -98,7 +98,7 @@ def _take_turn(run: Callable[[], object], seconds: float, min_runs: int) -> list
 
 
 def summarize(rounds: Sequence[Sequence[float]]) -> Latency:
-    """Calls within a round share the machine's state, so the interval counts rounds alone."""
+    """Calls within a round are correlated, so the confidence interval uses the round medians."""
     times = np.concatenate(rounds)
     medians = [float(np.median(times_in_round)) for times_in_round in rounds]
     p50, p90, p99 = np.percentile(times, [50, 90, 99]).tolist()
@@ -108,7 +108,7 @@ def summarize(rounds: Sequence[Sequence[float]]) -> Latency:
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
-    """The sign test's 95% interval, which assumes no distribution. Under six values, the range."""
+    """The sign test's distribution-free 95% interval, or the range for fewer than six values."""
     ordered, count = sorted(values), len(values)
     trimmed, tail = 0, 1
     while (tail := tail + math.comb(count, trimmed + 1)) * 40 <= 2**count:
@@ -120,11 +120,11 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
 class Speedup:
     """How much faster one candidate was than another, in one interleaved benchmark.
 
-    There are two estimates. Noise that comes in bursts misleads one, and steady noise the other.
+    There are two estimates, because bursts of noise distort one and steady noise the other.
     """
 
     by_rounds: float
-    """The median of the rounds' ratios, which the machine's drift leaves alone."""
+    """The median of the per-round ratios, which is unaffected by the machine's drift."""
     by_fastest: float
     """The ratio of the fifth percentiles."""
     in_most_rounds: float
@@ -139,8 +139,11 @@ class Speedup:
 
     @property
     def is_clear(self) -> bool:
-        """The one test of "faster": by a margin that matters, and not by luck."""
-        return self.by_rounds > _SMALLEST_GAIN and self.in_most_rounds > 1
+        """Whether the speed-up is large enough to matter, and consistent across rounds.
+
+        Every decision that one candidate is faster than another uses this test.
+        """
+        return self.by_rounds > _MIN_SPEEDUP and self.in_most_rounds > 1
 
     @property
     def low(self) -> float:
@@ -151,4 +154,4 @@ class Speedup:
         return max(self.by_rounds, self.by_fastest)
 
     def is_below(self, floor: float) -> bool:
-        return self.high < floor * (1 - min(_JITTER_MS / self.ms, _MOST_JITTER))
+        return self.high < floor * (1 - min(_JITTER_MS / self.ms, _MAX_JITTER_SHARE))

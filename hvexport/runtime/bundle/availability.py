@@ -24,7 +24,10 @@ def runnable(
     device: str | None = None,
     provider: str | None = None,
 ) -> Runnable:
-    """A back end takes `device` or `provider`. Whatever is asked for must be there."""
+    """The targets that run here. Raises if one that was asked for does not.
+
+    Each back end uses either `device` or `provider`, and giving one also asks for that back end.
+    """
     named = {"device": device, "provider": provider}
     devices = {name: named.get(backend.device_option or "") for name, backend in BACKENDS.items()}
     asked = [*targets, *(target for target, name in devices.items() if name)]
@@ -60,5 +63,5 @@ def _nothing_runs(problems: Iterable[str]) -> InputError:
 
 
 def portable(target: str) -> Candidate:
-    """The bundle's FP32 `model.onnx`, which stands in for PyTorch away from it."""
+    """The bundle's FP32 `model.onnx`, which is the reference where PyTorch is not available."""
     return Candidate(PORTABLE, target, "fp32", [PORTABLE], roles=[MODEL])

@@ -29,7 +29,7 @@ Sample = tuple[dict[str, Array], dict[str, Array]]
 """Inputs, and the source model's outputs for them."""
 
 _HINT = "copy the bundle again, or rebuild it"
-# Runtimes have settings that read or write a file of the setting's choosing.
+# Some runtime settings read or write an arbitrary path, so a bundle may not use them.
 _PATH_SETTING = re.compile(r"file|profiling$|path|folder|dir$", re.IGNORECASE)
 
 
@@ -59,7 +59,7 @@ class Bundle:
             if not path.is_file():
                 raise InputError(f"{path} is missing: {_HINT}")
             if not _matches(path, self.manifest.hashes.get(name)):
-                raise InputError(f"{path} is truncated or edited, by its hash: {_HINT}")
+                raise InputError(f"{path} is truncated or edited (hash mismatch): {_HINT}")
             self._intact.add(name)
         return path
 
@@ -118,7 +118,7 @@ class Bundle:
 
     @contextmanager
     def editing(self) -> Iterator[Manifest]:
-        """The manifest as it is now, saved on leaving. Another editor waits for its turn."""
+        """Locks the bundle, yields its current manifest, and saves that on exit."""
         with _locked(self.folder):
             current = Bundle(self.folder).manifest
             if current.build_id != self.manifest.build_id:
@@ -130,7 +130,7 @@ class Bundle:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    if sys.platform == "win32":  # which cannot lock a folder
+    if sys.platform == "win32":  # Windows cannot lock a folder
         yield
         return
     import fcntl
@@ -169,16 +169,16 @@ def check_manifest(manifest: Manifest, folder: Path) -> None:
         known = item.target in BACKENDS and item.precision in PRECISIONS
         has_roles = manifest.format_version == 1 or len(item.roles) == len(item.files)
         if not known or not item.files or not has_roles or keys.count(item.key) > 1:
-            raise InputError(f"{folder / MANIFEST} describes {item.key} wrongly: {_HINT}")
+            raise InputError(f"{folder / MANIFEST} has a bad entry for {item.key}: {_HINT}")
     for target, selection in manifest.selected.items():
         if f"{target}/{selection.candidate}" not in keys:
-            raise InputError(f"{folder / MANIFEST} selects a {target} model that it lacks: {_HINT}")
+            raise InputError(f"{folder / MANIFEST} selects a missing {target} model: {_HINT}")
 
 
 def inside(folder: Path, name: str) -> Path:
     path = folder / name
-    plain = not re.search(r"^/|[\\:\0]|(^|/)\.\.(/|$)", name)
-    if not plain or folder.resolve() not in path.resolve().parents:
+    relative = not re.search(r"^/|[\\:\0]|(^|/)\.\.(/|$)", name)
+    if not relative or folder.resolve() not in path.resolve().parents:
         raise InputError(f"{name!r} points outside the bundle {folder}: {_HINT}")
     return path
 
@@ -192,7 +192,7 @@ def file_hash(path: Path) -> str:
 
 
 def _matches(path: Path, expected: str | None) -> bool:
-    """Git may check a text file out with other line endings, which is no edit."""
+    """Git may check a text file out with other line endings, which does not count as an edit."""
     if file_hash(path) == expected:
         return True
     if path.suffix not in (".xml", ".json"):
@@ -203,5 +203,5 @@ def _matches(path: Path, expected: str | None) -> bool:
 
 
 def _digest(data: object) -> str:
-    """Of the values, not the text, so that a change of line endings is no edit."""
+    """Hashes the values and not the text, so that line endings do not matter."""
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()

@@ -46,7 +46,7 @@ class RewriteReport:
 
 @dataclass
 class ReferenceRow(HasMetrics):
-    """The source model's own figures, from the same race as the candidates'."""
+    """The source model's measurements, from the same interleaved benchmark as the candidates'."""
 
     name: str = "PyTorch"
     size_bytes: int | None = None
@@ -116,7 +116,7 @@ class Selection:
     device: str | None = None
     by: Literal["build", "bench"] = "build"
     latency_ms: float | None = None
-    """As `bench` measured it there."""
+    """The latency that `bench` measured on that machine."""
 
 
 @dataclass
@@ -125,7 +125,7 @@ class Manifest:
     inputs: list[TensorSpec[int | str]]
     outputs: list[TensorSpec[int | str]]
     machine: Machine
-    """Where the build ran, on `threads` threads, and so where its latencies hold."""
+    """The build machine. The build's latencies apply to it, with `threads` threads."""
     threads: int | None = None
     preprocessing: Preprocessing | None = None
     labels: list[str] | None = None
@@ -139,11 +139,11 @@ class Manifest:
         default_factory=lambda: task_record(Task()), metadata=stored_as("task")
     )
     busy: bool = False
-    """Whether other work disturbed the build's timings, which then decided nothing."""
+    """Whether other work disturbed the build's timings. If so, they were not used to select."""
     format_version: int = BUNDLE_FORMAT.version
     build_id: str = ""
     hashes: dict[str, str] = field(default_factory=dict)
-    """The SHA-256 of each file. Publishing fills in these last two."""
+    """The SHA-256 of each file. This and `build_id` are set when the bundle is published."""
 
     @property
     def title(self) -> str:
@@ -161,7 +161,7 @@ class Manifest:
 
     @property
     def stored_task(self) -> Task:
-        """The task by which `stored_error` was measured. Version 1 took all outputs for scores."""
+        """The task used to measure `stored_error`. Version 1 treated all outputs as scores."""
         if self.format_version > 1:
             return self.task
         return Task(scores=tuple(spec.name for spec in self.outputs))
@@ -180,6 +180,6 @@ class Manifest:
 
 
 def default_candidate(candidates: Sequence[Candidate]) -> Candidate:
-    """The usual winner on a CPU, for when no timing can be trusted."""
+    """The candidate that is usually fastest on a CPU, for when timings are unreliable."""
     order = ("int8", "fp32", "bf16", "mixed", "fp16")
     return min(candidates, key=lambda candidate: order.index(candidate.shown_precision))

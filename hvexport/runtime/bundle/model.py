@@ -20,9 +20,10 @@ from hvexport.runtime.tensor_spec import Array, TensorSpec, converts_exactly
 
 
 class Model:
-    """Call it with preprocessed arrays. Gives an array, or a tuple for several outputs.
+    """Call it with preprocessed arrays. Returns an array, or a tuple for several outputs.
 
-    A model of one input and a fixed batch size takes any number of images, a batch at a time.
+    A model with one input and a fixed batch size takes any number of images, and runs them one
+    batch at a time.
     """
 
     def __init__(self, manifest: Manifest, candidate: Candidate, session: Session) -> None:
@@ -116,15 +117,17 @@ def load(
     target = target or _fastest_target(manifest)
     chosen = _choose(opened.candidates([target]), manifest, candidate)
     selection = manifest.selected.get(target)
-    proven = False
+    verified_here = False
     if selection and manifest.is_selected(chosen) and selection.machine.same_as(this_machine()):
         ran = chosen.checked == "run" or selection.by == "bench"
-        proven = ran and device in (None, selection.device) and find_backend(target).runs_on_cpu
+        verified_here = (
+            ran and device in (None, selection.device) and find_backend(target).runs_on_cpu
+        )
         if selection.by == "bench":
             threads = selection.threads if threads is None else threads
             device = device or selection.device
     session = opened.open(chosen, threads, device)
-    if not proven:
+    if not verified_here:
         parity = stored_parity(
             session, chosen, opened.samples(), manifest.budget, manifest.stored_task
         )
@@ -143,9 +146,9 @@ def _choose(candidates: Sequence[Candidate], manifest: Manifest, name: str | Non
         ]
         if not matching:
             names = ", ".join(item.name for item in candidates)
-            raise InputError(f"the bundle has no candidate {name!r} there, only {names}")
+            raise InputError(f"the bundle has no candidate {name!r} for this target, only {names}")
         candidates = matching
-    # With no selection, as for TensorRT before a device has chosen, the most exact one.
+    # With no selection, as for TensorRT before `bench --select`, take the most accurate one.
     return min(
         candidates,
         key=lambda item: (
@@ -157,7 +160,7 @@ def _choose(candidates: Sequence[Candidate], manifest: Manifest, name: str | Non
 
 def _fastest_target(manifest: Manifest) -> str:
     def rank(target: str) -> tuple[bool, float]:
-        """A device's own timings come before the build machine's."""
+        """Latencies that `bench` measured take priority over those of the build."""
         selection = manifest.selected.get(target)
         if selection and selection.latency_ms is not None:
             return False, selection.latency_ms

@@ -1,4 +1,4 @@
-"""Running a bundle on photos."""
+"""Running a bundle on images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -53,5 +53,5 @@ def predict_files(model: Model, files: Sequence[Path], top: int) -> Predictions:
             except ValueError as error:
                 raise CheckFailed(f"{model.candidate.key} gives {error} for {file}") from error
             predictions.append(Prediction(str(file), classes, shapes))
-    notes = [] if manifest.source.trained else ["untrained weights: the classes mean nothing"]
+    notes = [] if manifest.source.trained else ["untrained weights: predictions are meaningless"]
     return Predictions(manifest.title, model.candidate.key, predictions, notes)

@@ -1,4 +1,4 @@
-"""Checking a session against the outputs that a bundle stores, which needs no photos."""
+"""Checking a session against the outputs that a bundle stores, which needs no images."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from hvexport.runtime.tasks.budget import Budget
 from hvexport.runtime.tasks.comparison import Accuracy, Comparison
 from hvexport.runtime.tasks.ties import settle_ties
 
-# Rounding to 8 or 16 bits falls differently on another processor's kernels.
+# Another processor's 8-bit and 16-bit kernels round differently, so the error may grow this much.
 _DEVICE_SPREAD = 1.25
 
 
@@ -24,8 +24,8 @@ def stored_parity(
 ) -> Accuracy:
     """Whether this device computes what the build verified.
 
-    The budget holds over many photos, and these few inputs may be harder ones. So it is enough
-    for a reduced precision to come as close to them as it did at build time.
+    The budget applies to a whole validation set, and these few inputs may be harder than average.
+    So a reduced precision also passes if its error on them is close to that at build time.
     """
     comparison = Comparison(task)
     for feeds, expected in samples:

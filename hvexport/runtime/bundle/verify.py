@@ -22,18 +22,18 @@ from hvexport.runtime.text import Part, Printable
 
 @dataclass
 class Verification(HasMetrics, Printable):
-    """Each of `candidates` holds the accuracy found now. `passed` speaks of those alone."""
+    """Each of `candidates` holds its newly measured accuracy. `passed` covers only those."""
 
     model: str
     passed: bool
     reference_error: float
-    """Of `model.onnx`, against the outputs that PyTorch gave for the stored inputs."""
+    """The error of `model.onnx` against PyTorch's outputs for the stored inputs."""
     candidates: list[Candidate]
     skipped: dict[str, str]
     rows: list[Row]
     notes: list[str]
     metrics: Metrics = field(default_factory=dict, metadata=FLATTENED)
-    """Those of `model.onnx`."""
+    """The metrics of `model.onnx`."""
 
     def parts(self) -> list[Part]:
         return [self.model, "", table_of(self.rows), "", *self.notes]
@@ -72,7 +72,7 @@ def verify_bundle(
         found |= _validate(reference, sessions, samples, manifest)
     checked = [replace(item, accuracy=found[item.key], latency=None, layers=[]) for item in kept]
     for item in checked:
-        # The stored inputs show that a file still does what it did, not that this was good.
+        # The stored inputs show only that outputs are unchanged, not that they were ever accurate.
         if samples is not None or item.checked != "unchecked":
             item.checked = "run"
     result = _result(bundle, parity.error, checked, here.skipped)

@@ -59,7 +59,7 @@ class Meter:
 
 @dataclass(frozen=True)
 class Task:
-    """The base of every task, and itself the task of outputs that are only tensors.
+    """The base class of all tasks, and the default task, which treats outputs as raw tensors.
 
     A bundle stores a task's name and its fields.
     """
@@ -95,9 +95,9 @@ class Task:
     def estimate_budget_used(
         self, got: Sequence[Feeds], expected: Sequence[Feeds], budget: Budget
     ) -> float:
-        """The share of the task's limits that is likely to be used on other images.
+        """The fraction of the task's accuracy budget that other images are likely to use.
 
-        It steers the precision search. `got` may cover only the first of the batches.
+        It guides the precision search. `got` may cover only the first few batches.
         """
         return 0.0
 
@@ -106,11 +106,11 @@ class Task:
         return None
 
     def sample_size_warning(self, metrics: Metrics, samples: int, budget: Budget) -> str | None:
-        """A sentence on why this many samples are too few to tell, if they are."""
+        """A warning if there are too few samples to check the limits."""
         return None
 
     def decode(
         self, outputs: Feeds, row: int, labels: Sequence[str] | None, top: int
     ) -> list[ClassScore]:
-        """The `top` answers for one sample of a batch. Raises `ValueError` if they are NaN."""
+        """The `top` predictions for one sample of a batch. Raises `ValueError` if they are NaN."""
         return []

@@ -14,13 +14,13 @@ def _limit(default: float, metavar: str, text: str) -> Any:
 
 @dataclass(frozen=True)
 class Budget:
-    """Every limit is a fraction, and holds on the validation set. Its metadata makes its flag."""
+    """Each limit is a fraction and applies to the validation set. Its metadata defines its flag."""
 
     fp32_error: float = _limit(1e-4, "E", "The error allowed in FP32")
     half_error: float = _limit(0.05, "E", "The error allowed in FP16 and bf16")
     int8_error: float = _limit(0.2, "E", "The error allowed in INT8")
     min_agreement: float = _limit(
-        0.97, "SHARE", "The agreement with PyTorch's answers that is needed"
+        0.97, "SHARE", "The agreement required with PyTorch's predictions"
     )
     max_top1_loss: float = _limit(0.01, "SHARE", "The loss of top-1 accuracy that is allowed")
 

@@ -27,7 +27,7 @@ _Z95 = 1.96
 
 @dataclass(frozen=True)
 class Classification(Task):
-    """The first of `scores` holds the answer, with one column for each of `classes`."""
+    """The first output in `scores` gives the prediction, and has `classes` columns."""
 
     name: ClassVar[str] = "classification"
     metric_names: ClassVar[tuple[str, ...]] = (
@@ -59,7 +59,7 @@ class Classification(Task):
                 if name in named or looks_like_scores([np.atleast_2d(own[name]) for own in runs])
             ]
             if fixed and not names:
-                hint = "if it is, give --labels"
+                hint = "give --labels if the model is a classifier"
                 model.notes.append(f"{fixed[0]} does not look like class scores: {hint}")
         return cls(tuple(names), widths[names[0]]) if names else None
 
@@ -102,7 +102,7 @@ class Classification(Task):
             if metrics.get(metric) is not None and (not limit or samples < _samples_for(limit)):
                 hint = f": give {_samples_for(limit)} or more" if limit else ""
                 return (
-                    f"{samples} images are too few to tell {words} from one changed answer, "
+                    f"{samples} images are too few to tell {words} from one changed prediction, "
                     f"which is allowed{hint}"
                 )
         return None
@@ -110,17 +110,17 @@ class Classification(Task):
     def decode(
         self, outputs: Feeds, row: int, labels: Sequence[str] | None, top: int
     ) -> list[ClassScore]:
-        odds = np.atleast_2d(outputs[self.scores[0]])[row].astype(np.float64)
-        if np.isnan(odds).any():
+        scores = np.atleast_2d(outputs[self.scores[0]])[row].astype(np.float64)
+        if np.isnan(scores).any():
             raise ValueError("NaN")
         # A model that ends in its own softmax already gives probabilities.
-        if odds.min() < 0 or abs(odds.sum() - 1) > 0.01:
-            odds = np.exp(odds - odds.max())
-        odds /= odds.sum()
-        names = labels if labels and len(labels) == len(odds) else None
+        if scores.min() < 0 or abs(scores.sum() - 1) > 0.01:
+            scores = np.exp(scores - scores.max())
+        scores /= scores.sum()
+        names = labels if labels and len(labels) == len(scores) else None
         return [
-            ClassScore(index, names[index] if names else f"class {index}", float(odds[index]))
-            for index in np.argsort(-odds, kind="stable")[:top].tolist()
+            ClassScore(index, names[index] if names else f"class {index}", float(scores[index]))
+            for index in np.argsort(-scores, kind="stable")[:top].tolist()
         ]
 
 
@@ -135,15 +135,17 @@ class _TopClassMeter(Meter):
         self, got: Mapping[str, Array], expected: Mapping[str, Array], labels: Array | None
     ) -> None:
         reference, scores = (np.atleast_2d(own[self._output]) for own in (expected, got))
-        answers = scores.argmax(1)
+        predictions = scores.argmax(1)
         # By score, not by index, so that either of two tied classes agrees.
-        self._agreed += (reference[np.arange(len(answers)), answers] == reference.max(1)).tolist()
+        self._agreed += (
+            reference[np.arange(len(predictions)), predictions] == reference.max(1)
+        ).tolist()
         if labels is not None:
-            self._right += (answers == labels).tolist()
+            self._right += (predictions == labels).tolist()
             self._reference_right += (reference.argmax(1) == labels).tolist()
 
     def result(self, budget: Budget) -> tuple[Metrics, list[str]]:
-        """One changed answer never fails a limit alone."""
+        """A single changed prediction never fails a limit."""
         agreement, failures = float(np.mean(self._agreed)), []
         if agreement < budget.min_agreement and self._agreed.count(False) > 1:
             failures.append(f"agreement is {agreement:.1%}, under {budget.min_agreement:.1%}")
@@ -166,7 +168,7 @@ class _TopClassMeter(Meter):
 
 
 def _samples_for(limit: float) -> int:
-    """The fewest samples among which one changed answer is within `limit`."""
+    """The fewest samples among which one changed prediction is within `limit`."""
     return math.ceil(round(1 / limit, 6))
 
 
@@ -179,24 +181,25 @@ def paired_interval(lost: int, won: int, total: int) -> tuple[float, float]:
 
 
 def expected_changes(got: Array, expected: Array) -> float:
-    """The share of answers that noise of this size is likely to change.
+    """The fraction of top-1 predictions that noise of this size is likely to change.
 
-    Counting changed answers on a hundred photos is too coarse to steer by. Instead, the noise
-    seen on each photo's lead over its runner-up is tried against every photo's lead. `got` may
-    cover only the first photos.
+    Counting changed predictions on a hundred images is too coarse to guide the search. Instead, the
+    noise in each image's margin (top score minus runner-up) is compared with every image's margin.
+    `got` may cover only the first few images.
     """
     second, first = np.argsort(expected, axis=1)[:, -2:].T
 
-    def leads(scores: Array) -> Array:
+    def margins(scores: Array) -> Array:
         rows = np.arange(len(scores))
         return np.asarray(scores[rows, first[rows]] - scores[rows, second[rows]])
 
-    noise = np.sort(np.abs(leads(got) - leads(expected)[: len(got)]))
-    ordered = np.sort(leads(expected))
-    # Small leads are about evenly spread. A few near ties by chance, which any noise may flip,
-    # would otherwise send the whole model back to float.
+    noise = np.sort(np.abs(margins(got) - margins(expected)[: len(got)]))
+    ordered = np.sort(margins(expected))
+    # Small margins are about uniformly distributed, so raise the smallest to that spacing.
+    # Otherwise a few chance near ties, which any noise can flip, would return the whole model to
+    # float.
     closest = int(_CLOSEST_SHARE * len(ordered))
     evenly = ordered[closest] * (np.arange(closest) + 0.5) / (closest + 0.5)
     ordered[:closest] = np.maximum(ordered[:closest], evenly)
-    beaten = len(noise) - np.searchsorted(noise, ordered, side="right")
-    return float(beaten.mean() / len(noise) / 2)
+    flips = len(noise) - np.searchsorted(noise, ordered, side="right")
+    return float(flips.mean() / len(noise) / 2)

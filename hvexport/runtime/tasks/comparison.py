@@ -109,7 +109,7 @@ def compare_outputs(
 
 
 def _limit(output: OutputError, precision: str, budget: Budget) -> float:
-    """Each value of an integer output is an answer, so the limit on agreement applies to it."""
+    """Each value of an integer output is a prediction, so the agreement limit applies to it."""
     if output.is_discrete and precision != "fp32":
         return 1 - budget.min_agreement
     return budget.max_error(precision)
@@ -127,7 +127,7 @@ def _failure(output: OutputError, error: float, precision: str, budget: Budget) 
 
 
 def nothing_found(fact: str) -> InputError:
-    """A comparison of empty outputs could not have failed, and so verifies nothing."""
+    """The error to raise for empty outputs: comparing them cannot fail, so it verifies nothing."""
     return InputError(
         f"{fact}, so nothing can be verified: give --val with images on which the model finds "
         "something"

@@ -5,7 +5,7 @@ The measure depends on what the output holds:
 1. Class scores: the 2-norm of the difference over that of the reference.
 2. Integers and flags, such as a label map: the share of values that differ.
 3. Any other floats: the error of each channel over that channel's standard deviation. A constant
-   offset then hides nothing, and pixel coordinates cannot drown the scores beside them.
+   offset then hides no error, and large pixel coordinates cannot mask errors in the scores.
 """
 
 import math
@@ -15,16 +15,17 @@ import numpy as np
 
 from hvexport.runtime.tensor_spec import Array
 
-_FEWEST_VALUES = 3  # with fewer values a channel, its deviation says nothing
-_SCALE_GAP = 8.0  # deviations further apart than this belong to different quantities
+_MIN_VALUES = 3  # with fewer values per channel, the standard deviation is meaningless
+_SCALE_GAP = 8.0  # channels whose deviations differ by more than this factor are grouped apart
 _FEW_CHANNELS = 16
-# FP32 rounds in proportion to a value's size, not to its deviation. These floors on a deviation,
-# as shares of the channel's and of the whole output's size, leave room for some 30 roundings.
+# FP32 rounding error scales with a value's magnitude, not with its standard deviation. So a
+# channel's deviation has floors, as fractions of the channel's RMS and of the whole output's, which
+# leave room for about 30 roundings.
 _FP32_FLOORS, _REDUCED_FLOORS = (0.04, 0.01), (1e-4, 1e-6)
 
 
 def relative_error(got: Array, expected: Array) -> float:
-    """|got - expected| / |expected| in the 2-norm; infinite for a NaN or another shape."""
+    """|got - expected| / |expected| in the 2-norm; infinite for a NaN or a shape mismatch."""
     error = OutputError(is_scores=True)
     error.add(got, expected)
     return error.value()
@@ -52,7 +53,7 @@ class _Channels:
         size = np.sqrt(self.squares / self.count)
         deviation = np.sqrt(np.maximum(size**2 - (self.total / self.count) ** 2, 0))
         live = ~_is_dead(deviation, self.high - self.low)
-        if self.count < _FEWEST_VALUES or not live.any():
+        if self.count < _MIN_VALUES or not live.any():
             return 0.0
         errors = np.sqrt(self.squared_errors / self.count)
         scale = _floored(deviation, size, floors)
@@ -98,8 +99,8 @@ class OutputError:
     def _add_floats(self, got: Array, expected: Array) -> None:
         if not np.isfinite(expected).all():
             # A masked score must be the same infinity. A NaN in the reference allows anything.
-            settled = np.isnan(expected) | (np.isinf(expected) & (got == expected))
-            got, expected = np.where(settled, 0, got), np.where(settled, 0, expected)
+            ignored = np.isnan(expected) | (np.isinf(expected) & (got == expected))
+            got, expected = np.where(ignored, 0, got), np.where(ignored, 0, expected)
         # Not np.dot: BLAS threads would go on spinning under the next timed run.
         squared_errors, squares = np.square(got - expected), np.square(expected)
         if not math.isfinite(squared_error := float(squared_errors.sum())):
@@ -129,7 +130,7 @@ def channel_axes(array: Array) -> tuple[int, ...]:
 
 
 def other_axes(array: Array, axis: int) -> tuple[int, ...]:
-    """The axes to reduce for one value a channel. A vector or a scalar is a single channel."""
+    """The axes to reduce for one value per channel. A vector or a scalar is a single channel."""
     return tuple(n for n in range(array.ndim) if array.ndim == 1 or n != axis % array.ndim)
 
 
@@ -146,14 +147,17 @@ def _floored(deviation: Array, size: Array, floors: tuple[float, float]) -> Arra
 
 
 def _is_dead(deviation: Array, span: Array) -> Array:
-    """A channel is dead if it is constant, or if it leaves its resting value seldom and barely."""
+    """A channel is dead if it is constant, apart from any rare and small excursions."""
     unit = min(float(deviation.max()), 1.0)
     dead: Array = (span <= 1e-5 * unit) | ((span > 10 * deviation) & (span < unit / 4))
     return dead
 
 
 def _group_error(errors: Array, scale: Array) -> float:
-    """A few channels are separate quantities, and each must be right. Many are a feature map."""
+    """The worst channel's error if there are few channels, and an RMS if there are many.
+
+    A few channels are separate quantities that must each be accurate. Many are a feature map.
+    """
     if len(scale) <= _FEW_CHANNELS:
         return float((errors / scale).max())
     by_channel = _rms(errors / np.maximum(scale, np.quantile(scale, 0.25)))

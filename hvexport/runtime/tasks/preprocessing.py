@@ -1,4 +1,4 @@
-"""The one way from a photo to a model's input, equal to timm's evaluation transform."""
+"""Image preprocessing, which matches timm's evaluation transform."""
 
 import math
 import warnings
@@ -43,13 +43,17 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
-            raise InputError("mean and std each need one value a channel: 3 for RGB, 1 for grey")
+            raise InputError("mean and std each need one value per channel: 3 for RGB, 1 for grey")
         if not all(map(math.isfinite, self.mean + self.std)) or min(self.std) <= 0:
             raise InputError("mean and std must be finite, and std above 0")
         if max(self.mean) > 2:
-            raise InputError(f"mean {self.mean} is not for pixels of 0..1: divide mean, std by 255")
+            raise InputError(
+                f"mean {self.mean} is not for pixels scaled to 0..1: divide mean and std by 255"
+            )
         if not 0.1 <= self.crop <= 2:
-            raise InputError(f"crop is the share of a side to keep, such as 0.875, not {self.crop}")
+            raise InputError(
+                f"crop is the fraction of each side to keep, such as 0.875, not {self.crop}"
+            )
         for name, choices in (("crop_mode", CROP_MODES), ("interpolation", INTERPOLATIONS)):
             if (value := getattr(self, name)) not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
@@ -87,7 +91,7 @@ class Preprocessing:
         return array[None] if spec.batched else array
 
     def frame(self, image: ImageSource) -> np.ndarray:
-        """The uint8 (H, W, C) picture after resizing and cropping."""
+        """The uint8 (H, W, C) image after resizing and cropping."""
         from PIL import Image
 
         decoded = _decode(image, "RGB" if len(self.mean) == 3 else "L")
@@ -108,13 +112,13 @@ class Preprocessing:
 
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """What black and white become, each shaped (C, 1, 1)."""
+        """The normalised values of black and white, each shaped (C, 1, 1)."""
         frames = np.array([0, 255], np.uint8).reshape(2, 1, 1, 1).repeat(len(self.mean), -1)
         black, white = self.normalise(frames)
         return black, white
 
     def check_tensor(self, tensor: np.ndarray, origin: str) -> None:
-        """Refuses a float (..., C, H, W) tensor that no image can become."""
+        """Refuses a float (..., C, H, W) tensor that this preprocessing could not have produced."""
         black, white = self.bounds
         overshoot = (white - black) / 10  # bicubic resizing in float rings past both ends
         outside = ((tensor < black - overshoot) | (tensor > white + overshoot)).mean()
@@ -167,7 +171,7 @@ def _decode(image: ImageSource, mode: str) -> "Image":
         if upright.mode == "F":
             raise ValueError("floating-point pixels have no fixed range; save it with 8 or 16 bits")
         if upright.mode.startswith("I"):
-            # Pillow would clip 16-bit grey at 255; 16-bit colour it reads by the high byte.
+            # Pillow would clip 16-bit grey at 255; it already takes the high byte of 16-bit colour.
             upright = Image.fromarray((np.asarray(upright).clip(0, 65535) >> 8).astype(np.uint8))
         elif upright.mode == "P":
             upright = upright.convert("RGBA")

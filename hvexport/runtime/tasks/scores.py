@@ -1,4 +1,4 @@
-"""The one rule that says which outputs hold class scores."""
+"""Deciding which outputs hold class scores."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,24 +8,24 @@ import numpy as np
 from hvexport.runtime.tensor_spec import Array
 
 _SCORES_NAME = re.compile(r"logit|score|prob|cls|class", re.IGNORECASE)
-_FEWEST_ROWS, _FEW_COLUMNS = 6, 32
+_MIN_ROWS, _FEW_COLUMNS = 6, 32
 
 
 def score_candidates(columns: Mapping[str, int], classes: int | None) -> list[str]:
     """The outputs that may hold class scores, the likeliest first.
 
-    `columns` gives the width of each float output that has one row a sample. One with as many
-    columns as the model has class names comes first, then one that is named like scores.
+    `columns` gives the width of each float output that has one row per sample. An output whose
+    width is the number of class names comes first, then one whose name suggests scores.
     """
     matrices = [name for name, width in columns.items() if width > 1]
     return sorted(matrices, key=lambda n: (columns[n] != classes, not _SCORES_NAME.search(n)))
 
 
 def looks_like_scores(batches: Sequence[Array]) -> bool:
-    """Whether the columns of an unnamed matrix compete on one scale, as logits do.
+    """Whether the columns of an output share one scale, as logits do.
 
-    Regression targets and box coordinates do not. They share an offset, have offsets of their
-    own, or vary on different scales.
+    Regression targets and box coordinates do not. They have a large common offset, a different
+    offset in each column, or different scales.
     """
     rows = np.concatenate(batches).astype(np.float64)
     rows = rows[:, np.isfinite(rows).all(0)]
@@ -35,7 +35,7 @@ def looks_like_scores(batches: Sequence[Array]) -> bool:
         return False
     deviations, offset = rows.std(0), np.sqrt(np.square(rows.mean(0)).mean())
     varying = deviations[deviations > 0]
-    if len(rows) < _FEWEST_ROWS or not len(varying):
+    if len(rows) < _MIN_ROWS or not len(varying):
         return True
     if rows.shape[1] > _FEW_COLUMNS:
         return bool(varying.max() < 30 * np.median(varying))

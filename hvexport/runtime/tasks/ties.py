@@ -1,11 +1,11 @@
-"""Telling a near tie from a fault.
+"""Distinguishing near ties from export errors.
 
-An argmax, a top-k, a threshold or NMS turns a rounding error into another answer wherever two
-values nearly tie. Such a difference is no fault of the export. The test for it is that the
-reference's own answer jumps at the same place when its input moves by about a rounding error.
+Argmax, top-k, a threshold or NMS turns a rounding error into a different result wherever two values
+nearly tie. That is not an export error. A difference counts as a near tie if the reference's own
+output jumps at the same position when its input is perturbed by about a rounding error.
 
-In the same way, a channel that hardly varies can be held no closer than the reference holds it
-when only the last bit of its input changes.
+Likewise, a nearly constant channel cannot be required to match more closely than the reference
+matches itself when the last bit of its input changes.
 """
 
 import math
@@ -20,7 +20,7 @@ from hvexport.runtime.tensor_spec import Array, Feeds, Run
 _NOISE_LEVELS = (1e-5, 1e-5, *[1e-4] * 60)  # each is tried with both signs
 _RUNS_WITHOUT_A_TIE = 8
 _ROUNDINGS = 4
-_JUMP = 100  # a smooth output moves by less than this many times the noise
+_JUMP_FACTOR = 100  # a continuous output changes by less than this many times the input noise
 
 
 @dataclass
@@ -39,18 +39,22 @@ def settle_ties(
     tolerance: float,
     keep_zeros: bool = False,
 ) -> Settled:
-    """`reference` gave `expected` for `feeds`. It is run again only if an output has jumped.
+    """Replaces values of `got` with the expected ones where a near tie explains the difference.
 
-    With `keep_zeros`, exact zeros in the input stay, so whatever follows from them must match.
+    `expected` is the output of `reference` for `feeds`. `reference` is run again only if an output
+    differs by more than rounding. With `keep_zeros`, exact zeros in the input are not perturbed, so
+    any output that depends on them must match.
     """
     settled = _without_jumps(got, expected, feeds, reference, keep_zeros)
-    moved = None
+    perturbed = None
     for name in (name for name in expected if name in got and expected[name].dtype.kind == "f"):
-        own, right = settled.outputs[name], expected[name]
-        if tolerance / 100 < relative_error(own, right) <= tolerance < _error(own, right):
-            moved = moved or reference({name: _last_bit_moved(x) for name, x in feeds.items()})
-            if _error(own, right) < _ROUNDINGS * _error(moved[name], right) < math.inf:
-                settled.outputs = settled.outputs | {name: right}
+        own, wanted = settled.outputs[name], expected[name]
+        if tolerance / 100 < relative_error(own, wanted) <= tolerance < _error(own, wanted):
+            perturbed = perturbed or reference(
+                {name: _perturb_last_bit(x) for name, x in feeds.items()}
+            )
+            if _error(own, wanted) < _ROUNDINGS * _error(perturbed[name], wanted) < math.inf:
+                settled.outputs = settled.outputs | {name: wanted}
     return settled
 
 
@@ -60,7 +64,7 @@ def _error(got: Array, expected: Array) -> float:
     return error.value("fp32")
 
 
-def _last_bit_moved(x: Array) -> Array:
+def _perturb_last_bit(x: Array) -> Array:
     return np.asarray(x * np.float32(1 + 2**-23), x.dtype) if x.dtype.kind == "f" else x
 
 
@@ -73,13 +77,13 @@ def _without_jumps(
         return Settled(got)
     shares = []
     for level, noisy in _noisy_inputs(feeds, keep_zeros):
-        moved = reference(noisy)
+        perturbed = reference(noisy)
         for name, ties in pending.items():
-            ties.observe(moved[name], level)
+            ties.observe(perturbed[name], level)
         shares.append(sum(ties.share for ties in pending.values()))
         patience = _RUNS_WITHOUT_A_TIE * (3 if shares[-1] else 1)
-        hopeless = len(shares) >= patience and shares[-patience] == shares[-1]
-        if hopeless or all(ties.is_explained for ties in pending.values()):
+        stalled = len(shares) >= patience and shares[-patience] == shares[-1]
+        if stalled or all(ties.is_explained for ties in pending.values()):
             break
     return Settled(
         got | {name: ties.settled() for name, ties in pending.items()},
@@ -112,11 +116,11 @@ class _Ties:
             return self._length_is_tied
         return not (self._jumps(self._distance, _NOISE_LEVELS[0]) & ~self._tied).any()
 
-    def observe(self, moved: Array, level: float) -> None:
-        if (movement := self._distance_to(moved)) is None:
+    def observe(self, perturbed: Array, level: float) -> None:
+        if (movement := self._distance_to(perturbed)) is None:
             self._length_is_tied = True  # one detection more or less shifts all that follow it
         elif self._distance is not None and (jumps := self._jumps(movement, level)).any():
-            differs = self._jumps(self._distance, _NOISE_LEVELS[0] / _JUMP)
+            differs = self._jumps(self._distance, _NOISE_LEVELS[0] / _JUMP_FACTOR)
             self._tied |= differs & (jumps | (2 * movement >= self._distance))
 
     def settled(self) -> Array:
@@ -131,11 +135,11 @@ class _Ties:
             return None
         if not self._is_float:
             return np.asarray(other != self._expected, np.float32)
-        with np.errstate(invalid="ignore"):  # a NaN compares as no jump, and so stays a fault
+        with np.errstate(invalid="ignore"):  # a NaN compares as no jump, and so stays an error
             return np.asarray(np.abs(other - self._expected))
 
     def _jumps(self, distance: Array, level: float) -> Array:
-        return np.asarray(distance > _JUMP * level * self._peak * self._is_float)
+        return np.asarray(distance > _JUMP_FACTOR * level * self._peak * self._is_float)
 
 
 def _is_repeatable(again: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
@@ -157,17 +161,17 @@ def _noisy_inputs(feeds: Feeds, keep_zeros: bool) -> Iterator[tuple[float, Feeds
             yield (
                 level,
                 {
-                    name: _moved(x, sign * noise[name], level, keep_zeros)
+                    name: _perturb(x, sign * noise[name], level, keep_zeros)
                     for name, x in feeds.items()
                 },
             )
 
 
-def _moved(x: Array, noise: Array, level: float, keep_zeros: bool) -> Array:
+def _perturb(x: Array, noise: Array, level: float, keep_zeros: bool) -> Array:
     if x.dtype.kind == "f":
-        # Only an image's zeros may move: those of a mask or of a box's batch index mean "exactly".
+        # Only an image's zeros are perturbed: those in a mask or a box's batch index are exact.
         size = np.where(x == 0, 0 if keep_zeros or x.ndim < 3 else np.std(x[np.isfinite(x)]), x)
         return np.asarray(x + level * noise * np.nan_to_num(size, posinf=0, neginf=0), x.dtype)
-    if x.dtype == np.uint8 and x.ndim == 4:  # camera frames, which move by one level at least
+    if x.dtype == np.uint8 and x.ndim == 4:  # camera frames, where the smallest change is 1
         return np.asarray((x + np.rint(noise / 2) * (x >= keep_zeros)).clip(0, 255), np.uint8)
     return x

@@ -9,7 +9,8 @@ from hvexport.runtime.tasks.comparison import Comparison
 from hvexport.runtime.tasks.ties import settle_ties
 from hvexport.runtime.tensor_spec import Array, Feeds, Run
 
-# Each runtime takes this many samples in a row: a switch costs time while threads wind down.
+# Each runtime runs this many samples in a row, since switching is slow while the previous runtime's
+# threads are still spinning.
 _CHUNK = 32
 _CHUNK_BYTES = 1 << 28
 
@@ -18,7 +19,7 @@ class ValidationSet(LabelledSamples, Protocol):
     def __len__(self) -> int: ...
 
     def batches(self, size: int) -> Iterator[tuple[Feeds, int]]:
-        """Inputs of exactly `size` samples, and how many of them are real."""
+        """Batches of exactly `size` samples, each with the number of them that are not padding."""
 
 
 def compare(
@@ -32,7 +33,10 @@ def compare(
     with_metrics: bool,
     labels: Array | None = None,
 ) -> dict[str, Comparison]:
-    """`exact` gives the tolerance of each run in FP32, whose near ties do not count as errors."""
+    """Compares each of `runs` with `reference` over `samples`.
+
+    `exact` maps each FP32 run to its tolerance. In those runs, near ties do not count as errors.
+    """
     comparisons = {key: Comparison(task, with_metrics) for key in runs}
     chunk: list[tuple[Feeds, Feeds, int, Array | None]] = []
     done, size = 0, 0
@@ -54,7 +58,7 @@ def compare(
 
 
 def _real_rows(outputs: Feeds, real: int, batch: int) -> Feeds:
-    """Without the rows that only filled up the last batch."""
+    """Without the rows that pad the last batch."""
     if real == batch:
         return outputs
     return {name: x[:real] if x.shape[:1] == (batch,) else x for name, x in outputs.items()}

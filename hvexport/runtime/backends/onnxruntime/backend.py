@@ -32,4 +32,4 @@ class OnnxRuntimeBackend(Backend):
         status.version, status.builds = session.VERSION, True
         status.devices = {name: ["fp32", "int8"] for name in session.devices()}
         if len(status.devices) == 1:
-            status.advice.append("for --provider CUDA, install onnxruntime-gpu in its place")
+            status.advice.append("for --provider CUDA, install onnxruntime-gpu instead")

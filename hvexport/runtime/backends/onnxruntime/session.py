@@ -28,7 +28,7 @@ _PRECISIONS = {"uint8": "int8", "int8": "int8", "float16": "fp16", "bfloat16": "
 
 
 def devices() -> list[str]:
-    # The Azure provider calls a remote endpoint; it is no device.
+    # The Azure provider calls a remote endpoint, so it is not a device.
     return [name for name in ort.get_available_providers() if not name.startswith("Azure")]
 
 
@@ -42,7 +42,7 @@ class OnnxRuntimeSession(Session):
         self._profiled_model = model if profile else b""
         disabled = set(settings.pop("disabled_optimizers", ()))
         options = _options(settings | ({} if request.timed else _NO_SPINNING))
-        # Left to itself it counts the host's cores, whatever a container or affinity allows.
+        # By default ONNX Runtime counts the host's cores, ignoring affinity and container limits.
         options.intra_op_num_threads = threads or usable_cores()
         if profile:
             self._scratch = tempfile.TemporaryDirectory(prefix="hvexport-")
@@ -113,9 +113,10 @@ def _options(settings: Mapping[str, Any]) -> Any:
 
 
 def _node_name(kernel: str, model: bytes) -> str:
-    """A kernel in the blocked layout is named after its output; this finds that output's node.
+    """The ONNX node name for a kernel. NCHWc kernels are named after their output tensor instead.
 
-    A device has no ONNX parser, but in the file a node's name (tag 0x1a) follows its output (0x12).
+    A device has no ONNX parser, so this searches the protobuf bytes, in which a node's name (tag
+    0x1a) follows its output (tag 0x12).
     """
     tensor, blocked, _ = kernel.partition("_nchwc")
     output = tensor.encode()
@@ -129,7 +130,7 @@ def _node_name(kernel: str, model: bytes) -> str:
 
 
 def _precision(details: Mapping[str, Any]) -> str:
-    # A packed weight is missing from the inputs, so these show only a float activation.
+    # These count as INT8, but the profile omits prepacked weights and lists only a float input.
     if details["op_name"] in ("DynamicQuantizeMatMul", "QuantizeLinear", "DynamicQuantizeLinear"):
         return "int8"
     first = next((dtype for value in details["input_type_shape"] for dtype in value), "")

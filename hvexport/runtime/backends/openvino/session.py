@@ -35,7 +35,7 @@ def devices() -> list[str]:
 def precisions(device: str = "CPU") -> list[str]:
     """The precisions that `device` has native kernels for."""
     offered = core().get_property(device, "OPTIMIZATION_CAPABILITIES")
-    # It goes on offering 16-bit kernels under a cap that forbids them, and then crashes.
+    # OpenVINO still reports 16-bit support under an ISA cap that forbids it, and then crashes.
     cap = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() if device == "CPU" else ""
     if re.fullmatch("SSE41|AVX|AVX2|AVX2_VNNI|AVX512_CORE|AVX512_CORE_VNNI", cap):
         offered = set(offered) - {"FP16", "BF16"}
@@ -43,7 +43,7 @@ def precisions(device: str = "CPU") -> list[str]:
 
 
 def cpu_properties(settings: Mapping[str, Any], threads: int | None) -> dict[str, Any]:
-    """All that a model is compiled with. Another device gets those that it supports."""
+    """The properties that a model is compiled with. Other devices get those that they support."""
     chosen = {"PERFORMANCE_HINT": "LATENCY", HINT: "f32", **settings}
     return chosen | ({"INFERENCE_NUM_THREADS": threads} if threads else {})
 
@@ -60,7 +60,7 @@ class OpenVinoSession(Session):
             supported = core().get_property(device, "SUPPORTED_PROPERTIES")
             config = {key: value for key, value in config.items() if key in supported}
             if device.startswith("NPU"):
-                config[HINT] = "f16"  # all it has; the candidate's own tolerance still applies
+                config[HINT] = "f16"  # its only float type; the candidate's tolerance is unchanged
         with refusals(f"OpenVINO cannot load the model on {device}"):
             self._compiled = core().compile_model(core().read_model(model), device, config)
         self._request = self._compiled.create_infer_request()
@@ -106,7 +106,7 @@ class OpenVinoSession(Session):
 
 
 def _describe(name: str, kind: str, op: Any) -> tuple[str, str, str]:
-    """A kernel's ONNX nodes, operator and precision. Its own name may be a made-up one."""
+    """A kernel's ONNX nodes, operator and precision. Its own name may be a generated one."""
     if op is None:
         return name, kind, "unknown"
     info = op.get_rt_info()

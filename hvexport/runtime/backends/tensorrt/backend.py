@@ -39,7 +39,7 @@ class TensorRtBackend(Backend):
                 if not models:
                     raise
                 name = getattr(engine, "name", self.name)
-                log.warning("%s: %s; `bench --select` keeps one that does", name, error)
+                log.warning("%s: %s; run `bench --select` to save an engine that does", name, error)
         return TensorRtSession(models[0], options, is_engine=False)
 
     def diagnose(self, status: BackendStatus) -> None:

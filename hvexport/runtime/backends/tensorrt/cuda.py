@@ -1,4 +1,4 @@
-"""The few CUDA runtime calls that running an engine takes, through NVIDIA's bindings."""
+"""The few CUDA runtime calls needed to run an engine, through NVIDIA's bindings."""
 
 import ctypes
 import math
@@ -18,7 +18,7 @@ def cudart() -> Any:
 
 
 def call(function: str, *arguments: Any) -> Any:
-    """The bindings return a status and then any result; this raises the one or gives the other."""
+    """Calls a CUDA runtime function and returns its result. Raises if the status is an error."""
     status, *results = getattr(cudart(), function)(*arguments)
     if int(status):
         raise SessionError(f"{function} failed with {status.name}")
@@ -26,7 +26,7 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 def gpu_problem() -> str | None:
-    """Why no engine can run here, with the cure; None when one can."""
+    """Why no engine can run here and how to fix it, or None if one can."""
     try:
         status, count = cudart().cudaGetDeviceCount()
     except ImportError:
@@ -43,7 +43,7 @@ def gpu_name(index: int) -> str:
 
 
 def owned(owner: object, handle: Any, destroy: str) -> Any:
-    """`handle`, to be passed to the function `destroy` when `owner` goes."""
+    """Returns `handle`, and calls the CUDA function `destroy` on it when `owner` is collected."""
     weakref.finalize(owner, getattr(cudart(), destroy), handle).atexit = False
     return handle
 

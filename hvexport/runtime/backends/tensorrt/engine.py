@@ -1,6 +1,6 @@
-"""ONNX to a TensorRT engine, by one strongly typed path for TensorRT 10.3, 11 and RTX.
+"""Building an engine from ONNX, as a strongly typed network, on TensorRT 10.3, 11 and RTX.
 
-Precision is whatever the graph says. TensorRT-RTX builds without a GPU; the others need one.
+The graph's own types set the precision. TensorRT-RTX builds without a GPU; the others need one.
 """
 
 import re
@@ -27,7 +27,7 @@ class TensorRtUnavailable(InputError):
 
 @cache
 def tensorrt() -> Any:
-    """The installed bindings. Of the two, standard TensorRT, unless it lacks the GPU it needs."""
+    """The installed bindings. If both are installed: TensorRT with a GPU, TensorRT-RTX without."""
     names = [name for name in ("tensorrt", "tensorrt_rtx") if is_installed(name)]
     if not names:
         raise TensorRtUnavailable(f"TensorRT is not installed: {INSTALL}")
@@ -126,13 +126,14 @@ def _parse_failure(parser: Any) -> str:
     cause = " ".join(error.desc().split())[:400]
     if not error.node_operator():
         return f"TensorRT cannot read the model: {cause}"
-    # It looks for a plug-in when it does not know an operator, and says "false" of some it knows.
+    # The parser reports an unknown operator as a missing plug-in, and some unsupported ones only as
+    # "false".
     if "plugin" in cause.lower() or cause == "false":
         cause = "it has no such operator"
     module = module_of(error.node_name())
-    place = f"in module {module}" if module else f"at node {error.node_name() or error.node()}"
+    where = f"in module {module}" if module else f"at node {error.node_name() or error.node()}"
     return (
-        f"TensorRT {tensorrt_version()} cannot take {error.node_operator()} {place}: {cause}. "
+        f"TensorRT {tensorrt_version()} cannot take {error.node_operator()} {where}: {cause}. "
         "Replace that operation in the model, or use another target"
     )
 
@@ -176,5 +177,5 @@ def _choose_gpus(config: Any, capabilities: list[str]) -> None:
         if capability is None or not config.set_compute_capability(capability, index):
             raise InputError(
                 f"TensorRT {tensorrt_version()} cannot build for compute capability {text!r} "
-                f"here: it knows {', '.join(known).lower()}"
+                f"here: it supports {', '.join(known).lower()}"
             )

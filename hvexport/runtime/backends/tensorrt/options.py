@@ -1,4 +1,4 @@
-"""What users can say about a TensorRT engine."""
+"""The options for building a TensorRT engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ def _parse_shapes(texts: Sequence[str]) -> dict[str, list[list[int]]]:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """As JSON, these are a TensorRT candidate's settings. Each field's metadata makes its flag."""
+    """Stored as a TensorRT candidate's settings. Each field's metadata defines its flag."""
 
     max_batch: int = field(
         default=16, metadata={"metavar": "N", "help": "TensorRT: the largest batch"}
@@ -44,7 +44,7 @@ class EngineOptions:
         metadata={
             "flag": "--compute-capability",
             "metavar": "X.Y",
-            "help": "TensorRT-RTX: a GPU to build for. By default, all that it knows",
+            "help": "TensorRT-RTX: a GPU to build for. By default, all that it supports",
             "parse_flags": list,
             "expects": 'a list such as ["8.9"]',
         },

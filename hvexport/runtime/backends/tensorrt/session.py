@@ -91,7 +91,7 @@ class TensorRtSession(Session):
         with self._busy:
             call("cudaSetDevice", self._gpu)  # the current device belongs to the calling thread
             if self._binding is None or self._binding.shapes != shapes:
-                self._binding = None  # the context no longer matches it, should binding fail
+                self._binding = None  # if `_bind` fails, the old binding is no longer valid
                 self._binding = self._bind(shapes)
             binding, stream = self._binding, self._stream
             for buffer, array in zip(binding.inputs, inputs, strict=True):
@@ -158,7 +158,7 @@ class TensorRtSession(Session):
             raise SessionError(f"TensorRT cannot run the engine: {logged_cause()}")
 
     def _capture(self, binding: "_Binding") -> None:
-        """Record the launches as a CUDA graph. An engine that cannot be captured runs without."""
+        """Record the launches as a CUDA graph. If capture fails, the engine runs without one."""
         mode = cudart().cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
         call("cudaStreamBeginCapture", self._stream, mode)
         enqueued = self._context.execute_async_v3(int(self._stream))
@@ -168,13 +168,13 @@ class TensorRtSession(Session):
             launchable = call("cudaGraphInstantiate", graph, 0)
             binding.graph = owned(binding, launchable, "cudaGraphExecDestroy")
         if int(status):
-            cudart().cudaGetLastError()  # clears it
+            cudart().cudaGetLastError()  # clears the error
         else:
             call("cudaGraphDestroy", graph)
 
 
 class _Binding:
-    """What is reused for as long as the input shapes stay the same."""
+    """The buffers and CUDA graph that are reused while the input shapes stay the same."""
 
     def __init__(
         self, shapes: list[tuple[int, ...]], inputs: list[Buffer], outputs: list[Buffer]
@@ -184,7 +184,7 @@ class _Binding:
 
 
 def _kernel(name: str, layer: Mapping[str, Any], ms: float) -> Kernel:
-    """A fused layer has a made-up name, and lists its ONNX nodes in its metadata."""
+    """A fused layer has a generated name, and lists its ONNX nodes in its metadata."""
     tensors = layer.get("Inputs", [])
     # TensorRT 11 splits the "Format/Datatype" field of 10 in two.
     typed = (text for t in tensors for key, text in t.items() if key.lower().endswith("datatype"))
