@@ -75,3 +75,11 @@ def busy_machine(monkeypatch):
     contention._was_busy.cache_clear()
     yield
     contention._was_busy.cache_clear()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps the records of test builds out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HVEXPORT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

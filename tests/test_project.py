@@ -13,7 +13,7 @@ from PIL import Image
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("runtime", "data", "report", "options", "zoo", "sources", "graph", "rewrites", "capture"),
-    *("quantize", "targets", "export", "build", "regression", "testing", "cli"),
+    *("quantize", "kernels", "targets", "export", "build", "regression", "testing", "cli"),
 ]
 SOURCE = {file.relative_to(ROOT / "hvexport"): file for file in ROOT.glob("hvexport/**/*.py")}
 

@@ -9,7 +9,7 @@ from hvexport.build.calibration import calibrate_model, save_table
 from hvexport.build.candidates import Made, make_candidates, make_unoptimized
 from hvexport.build.datasets import open_datasets
 from hvexport.build.manifest import describe_build, save_portable
-from hvexport.build.plan import Plan, plan_candidates
+from hvexport.build.plan import Plan, covered_targets, plan_candidates
 from hvexport.build.recipe import apply_recipe
 from hvexport.build.selection import select_candidates
 from hvexport.build.staging import Staging, check_destination, stage_bundle
@@ -68,6 +68,7 @@ def build(model: ModelName, output: Output, given: dict[str, Any]) -> Build:
             portable = make_portable(
                 source, options.budget, None, runtimes, images, _IMAGES_TO_VERIFY
             )
+            plan = covered_targets(plan, input_format.model(portable.model), options)
             lowering = Lowering(portable, datasets, options, staging.scratch)
             return Build(path, _fill_bundle(lowering, plan, recorded, input_format, staging))
 

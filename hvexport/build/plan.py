@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import onnx_ir as ir
+
 from hvexport.build.datasets import Datasets
 from hvexport.options.build import BuildOptions
 from hvexport.runtime.errors import InputError
@@ -53,10 +55,15 @@ def plan_candidates(source: Source, datasets: Datasets, options: BuildOptions) -
         raise InputError("INT8 for trained weights needs images: give --calibration FOLDER")
     defaults = [name for name, target in TARGETS.items() if target.is_default]
     for target in (TARGETS[name] for name in options.targets or defaults):
+        try:
+            target.require_machine()
+        except InputError as error:
+            plan.notes.append(_leave_out(target, str(error), options))
+            continue
         listed = [precision for precision in named if precision in target.precisions]
         if named and not listed:
             lack = f"{target.name} has no {', '.join(named)}"
-            if options.targets:
+            if options.asks_for(target.name):
                 raise InputError(f"{lack}: it takes {', '.join(target.precisions)}")
             plan.notes.append(f"{lack}: left out")
             continue
@@ -67,3 +74,26 @@ def plan_candidates(source: Source, datasets: Datasets, options: BuildOptions) -
     if not named and not can_quantize:
         plan.notes.append("for INT8, which is often much faster, give --calibration FOLDER")
     return plan
+
+
+def covered_targets(plan: Plan, model: ir.Model, options: BuildOptions) -> Plan:
+    """Leaves out each target that cannot compile the graph."""
+    covered = Plan({}, list(plan.notes))
+    for target, precisions in plan.precisions.items():
+        if (gap := target.not_covered(model)) is None:
+            covered.precisions[target] = precisions
+        else:
+            reason = f"{target.name} does not cover {gap}"
+            covered.notes.append(_leave_out(target, reason, options))
+    return covered
+
+
+def is_required(target: Target, options: BuildOptions) -> bool:
+    return not target.is_optional or options.asks_for(target.name)
+
+
+def _leave_out(target: Target, reason: str, options: BuildOptions) -> str:
+    """Returns a note, or raises if the build cannot go on without the target."""
+    if is_required(target, options):
+        raise InputError(f"{reason}. Choose another --target")
+    return f"{reason}, so it was left out"

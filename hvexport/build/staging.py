@@ -14,6 +14,7 @@ from hvexport.runtime.bundle import folder as layout
 from hvexport.runtime.bundle.folder import Bundle, Sample
 from hvexport.runtime.bundle.manifest import Manifest
 from hvexport.runtime.bundle.pyz import pack_runtime
+from hvexport.runtime.bundle.trust import record_as_built_here
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BUNDLE_FORMAT
 
@@ -51,6 +52,7 @@ class Staging:
         manifest.build_id = uuid.uuid4().hex
         layout.write_manifest(manifest, self.folder)
         Bundle(self.folder)  # never replace a bundle with one that does not read back
+        record_as_built_here(manifest)
         if self.destination.exists():
             self._carry_over_users_files()
         if not (attributes := self.folder / ".gitattributes").exists():

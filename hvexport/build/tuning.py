@@ -143,9 +143,12 @@ class Tuner:
             return variant
         best, least = variant, math.inf
         while True:
-            used = max(
-                self._budget_used(variant, self._open(variant, timed=False), _IMAGES_TO_SEARCH)
-            )
+            try:
+                session = self._open(variant, timed=False)
+            except SessionError:  # compiling or validating it will record why
+                return best
+            used = max(self._budget_used(variant, session, _IMAGES_TO_SEARCH))
+            del session
             if used < least:
                 best, least = variant, used
             if used <= _BUDGET_TO_USE or (safer := make(variant.fallback_level + 1)) is None:

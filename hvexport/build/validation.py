@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from hvexport.build.candidates import open_candidate
+from hvexport.build.plan import is_required
 from hvexport.build.staging import Staging
 from hvexport.build.variants import FALLBACK_LEVEL, Lowering
 from hvexport.export.frames import InputFormat
@@ -90,15 +91,20 @@ def validate(
             notes += [warning] if warning else []
         candidate.accuracy = accuracy
         candidate.rejected = "; ".join(accuracy.failures) or None
+    # A wrong FP32 result is a fault in the compiled code, which INT8's tolerance could hide.
+    faulty = {item.target for item in results.values() if item.name == "fp32" and item.rejected}
+    for item in results.values():
+        if item.target in faulty and not is_required(TARGETS[item.target], lowering.options):
+            item.rejected = item.rejected or f"{item.target}/fp32 failed"
     return list(results.values()), notes
 
 
 def require_named_precisions(manifest: Manifest, lowering: Lowering) -> None:
     """A precision that was asked for by name must pass. With `auto`, FP32 must."""
+    options = lowering.options
     for candidate in manifest.candidates:
-        if candidate.rejected and candidate.name in (
-            lowering.options.named_precisions or ("fp32",)
-        ):
+        named = candidate.name in (options.named_precisions or ("fp32",))
+        if candidate.rejected and named and is_required(TARGETS[candidate.target], options):
             raise CheckFailed(
                 f"{candidate.key} failed at {_cause(candidate, lowering)}: {candidate.rejected}."
                 f" Nothing was written.\n\n{as_text(bundle_parts(manifest, None))}"

@@ -20,6 +20,7 @@ Targets = Annotated[
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help=flags.DEVICE)]
 Provider = Annotated[str | None, typer.Option(metavar="NAME", help=flags.PROVIDER)]
+Trust = Annotated[bool, typer.Option("--trust", help=flags.TRUST)]
 
 
 def verify(
@@ -32,10 +33,17 @@ def verify(
     threads: Threads = None,
     device: Device = None,
     provider: Provider = None,
+    trust: Trust = False,
 ) -> Outcome:
     """Check a bundle's files, and validate its models on this machine."""
     result = hvexport.verify(
-        bundle, val, targets=targets or (), threads=threads, device=device, provider=provider
+        bundle,
+        val,
+        targets=targets or (),
+        threads=threads,
+        device=device,
+        provider=provider,
+        trust=trust,
     )
     return Outcome(result, result.parts(), result.passed)
 
@@ -63,6 +71,7 @@ def bench(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE.json", help=flags.RESULTS)
     ] = None,
+    trust: Trust = False,
 ) -> Outcome:
     """Check and time a bundle's candidates, here or over ssh."""
     from hvexport.runtime.bench.remote import Remote
@@ -78,6 +87,7 @@ def bench(
         select=select,
         ssh=None if ssh is None else Remote(ssh, python, ssh_option or ()),
         output=output,
+        trust=trust,
     )
     return Outcome(result, result.parts(profile), result.passed)
 
@@ -103,10 +113,18 @@ def predict(
         str | None,
         typer.Option("--device", "--provider", metavar="NAME", help="The target's device."),
     ] = None,
+    trust: Trust = False,
 ) -> Outcome:
     """Classify images with a bundle."""
     result = hvexport.predict(
-        bundle, images, top=top, target=target, threads=threads, device=device, candidate=candidate
+        bundle,
+        images,
+        top=top,
+        target=target,
+        threads=threads,
+        device=device,
+        candidate=candidate,
+        trust=trust,
     )
     return Outcome(result, [str(result)])
 

@@ -22,13 +22,15 @@ def verify(
     threads: int | None = None,
     device: str | None = None,
     provider: str | None = None,
+    trust: bool = False,
 ) -> Verification:
     """Checks a bundle's files, and validates its candidates on this machine.
 
     Every file is checked against its hash, `model.onnx` against the stored outputs, and each
     candidate against `model.onnx` on `val`. Without `val`, only the stored inputs are used.
+    `trust` lets machine code run that someone else built.
     """
-    opened, samples = Bundle(bundle), None
+    opened, samples = Bundle(bundle, trust), None
     opened.check_files()
     manifest, here = opened.manifest, runnable(opened, targets, device, provider)
     if val is not None:
@@ -50,6 +52,7 @@ def predict(
     threads: int | None = None,
     device: str | None = None,
     candidate: str | None = None,
+    trust: bool = False,
 ) -> Predictions:
     """The `top` classes for each image. `images` are files, or folders of them.
 
@@ -61,5 +64,5 @@ def predict(
     files = [file for path in named for file in (find_files(path) if path.is_dir() else [path])]
     if not files:
         raise InputError("found no images: give image files, or a folder that holds some")
-    model = load(bundle, target, threads, device=device, candidate=candidate)
+    model = load(bundle, target, threads, device=device, candidate=candidate, trust=trust)
     return predict_files(model, files, top)

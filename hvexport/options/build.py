@@ -19,6 +19,8 @@ from hvexport.options.declaration import (
 from hvexport.options.export import GraphOptions, Images
 from hvexport.options.model import PathName
 from hvexport.options.parsers import parse_names
+from hvexport.runtime.backends.native.backend import NativeBackend
+from hvexport.runtime.backends.native.files import ARCHITECTURES
 from hvexport.runtime.backends.registry import BACKENDS, check_threads, find_backend
 from hvexport.runtime.backends.tensorrt.options import EngineOptions
 from hvexport.runtime.errors import InputError
@@ -53,6 +55,14 @@ class BuildOptions(GraphOptions):
     )
     threads: Option[int | None, int | None] = Option(
         None, WHOLE_NUMBER, "The thread count to tune for. By default, all cores.", "N"
+    )
+    cpu: Option[str | Sequence[str], tuple[str, ...]] = Option(
+        (),
+        NAMES,
+        "native: compile for this architecture, as well as this machine's. May be repeated.",
+        "|".join(ARCHITECTURES),
+        parse=parse_names,
+        choices=lambda: ARCHITECTURES,
     )
     effort: Option[str, str] = Option(
         "normal",
@@ -109,7 +119,16 @@ class BuildOptions(GraphOptions):
                 f"the precision is auto or any of {', '.join(PRECISIONS)}, "
                 f"not {', '.join(self.precision)}"
             )
+        if unknown := set(self.cpu) - set(ARCHITECTURES):
+            raise InputError(f"the cpu must be {' or '.join(ARCHITECTURES)}, not {min(unknown)!r}")
+        if self.cpu and not self.asks_for(NativeBackend.name):
+            raise InputError("--cpu is for the native target: add --target native")
         check_threads(self.threads)
+
+    def asks_for(self, target: str) -> bool:
+        """Whether the user named the target, or gave an option that only it takes."""
+        implied = [NativeBackend.name] if self.cpu else []
+        return target in (self.targets or implied)
 
     @property
     def named_precisions(self) -> tuple[str, ...]:

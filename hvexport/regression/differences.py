@@ -9,6 +9,7 @@ from hvexport.build.recipe import Recipe, Tolerances
 from hvexport.export.fingerprint import Fingerprint
 from hvexport.regression.baseline import Baseline, CandidateMetrics, Graph, installed_versions
 from hvexport.regression.results import Difference
+from hvexport.runtime.errors import InputError
 from hvexport.runtime.tasks.budget import Budget
 from hvexport.runtime.tensor_spec import Array
 from hvexport.targets.registry import TARGETS
@@ -36,13 +37,9 @@ def differences(
     for key in old.candidates | new.candidates:
         before, after = old.candidates.get(key), new.candidates.get(key)
         if before is None or after is None:
-            target, _, precision = key.partition("/")
-            asked = precision in recipe.options.get("precision", ())
-            varies = target in TARGETS and precision in TARGETS[target].cpu_dependent
-            excused = varies and not same_kernels and not asked
             fault = "is not in the baseline" if before is None else "is no longer built"
-            because = ", as this CPU has other instructions" * excused
-            yield Difference("candidates", f"{key} {fault}{because}", fails=not excused)
+            excuse = _excuse(key, before is None, old, same_kernels, recipe)
+            yield Difference("candidates", f"{key} {fault}{excuse}", fails=not excuse)
         elif after.rejected is not None:
             yield Difference("parity", f"{key}: {after.rejected}", fails=before.rejected is None)
         elif before.graph is None or after.graph is None:
@@ -57,6 +54,25 @@ def differences(
                 and (same_kernels or key.endswith("/int8"))
             ):
                 yield from _error(key, before, after, recipe)
+
+
+def _excuse(key: str, is_new: bool, old: Baseline, same_kernels: bool, recipe: Recipe) -> str:
+    """Why it is no regression that only one of the two builds has this candidate, if it is none."""
+    name, _, precision = key.partition("/")
+    if (target := TARGETS.get(name)) is None:
+        return ""
+    asked = precision in recipe.options.get("precision", ())
+    if precision in target.cpu_dependent and not same_kernels and not asked:
+        return ", as this CPU has other instructions"
+    if not target.is_optional or name in recipe.options.get("targets", ()):
+        return ""
+    if is_new and not any(own.startswith(f"{name}/") for own in old.candidates):
+        return ": run --update to check it too"
+    try:
+        target.require_machine()
+    except InputError as error:
+        return f", as {error}"
+    return ""
 
 
 def changed_versions(old: Baseline) -> dict[str, tuple[str, str]]:

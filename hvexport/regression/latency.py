@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from hvexport.regression.baseline import Baseline
 from hvexport.regression.results import Difference
+from hvexport.runtime.backends.registry import find_backend
 from hvexport.runtime.bench.timing import NOISY, Speedup
 from hvexport.runtime.bundle.manifest import Manifest
 from hvexport.runtime.progress import log
@@ -22,7 +23,12 @@ def speedups(manifest: Manifest) -> Speedups:
     unoptimized = {item.target: item.latency for item in manifest.candidates if item.is_unoptimized}
     measured = {}
     for item in [] if manifest.busy else manifest.kept:
-        if (own := item.latency) and (other := unoptimized.get(item.target)):
+        other = unoptimized.get(item.target)
+        if not find_backend(
+            item.target
+        ).reads_onnx:  # it cannot run that export, so PyTorch stands in
+            other = manifest.reference.latency
+        if (own := item.latency) and other:
             measured[item.key] = Speedup.of(own, other)
     return measured
 
@@ -71,8 +77,10 @@ def latency_differences(
         confirmed = [key for key in lost if key in measured and measured[key].is_below(floors[key])]
         lost = {key: max(lost[key], measured[key].high) for key in confirmed}
     for key, best in lost.items():
+        exports = find_backend(key.partition("/")[0]).reads_onnx
         yield Difference(
             "latency",
             f"{key}: {old.candidates[key].speedup:.2f}x -> {best:.2f}x the speed of the "
-            f"unoptimized export, under {floors[key]:.2f}x in each of {BENCHMARK_RUNS} runs",
+            f"{'unoptimized export' if exports else 'source model'}, under {floors[key]:.2f}x "
+            f"in each of {BENCHMARK_RUNS} runs",
         )

@@ -48,6 +48,8 @@ class Target(ABC):
     half_in_graph: tuple[str, ...] = ()
     """The precisions whose float operators are FP16 in the file itself."""
     is_default: bool = True
+    is_optional: bool = False
+    """Whether a build that did not name it goes on without it, where it cannot be built."""
     verified_on: tuple[str, ...] = (REFERENCE_RUNTIME,)
     """The CPU runtimes that can check its lowered FP32 graph."""
     times_unoptimized: bool = False
@@ -56,6 +58,14 @@ class Target(ABC):
     """The precision to select when the build machine cannot run it."""
     export_note: str | None = None
     """What `hvexport onnx` leaves unchecked for this target."""
+
+    def require_machine(self) -> None:
+        """Raises an `InputError` if this machine cannot build for the target."""
+        return
+
+    def not_covered(self, model: ir.Model) -> str | None:
+        """The part of the portable graph that the target cannot compile, and why, if any."""
+        return None
 
     def auto_precisions(self) -> tuple[str, ...]:
         """The precisions that it has kernels for on this machine."""

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 from hvexport.runtime.backends.registry import REFERENCE_RUNTIME
 from hvexport.targets.base import Target
+from hvexport.targets.native.target import Native
 from hvexport.targets.onnxruntime.target import OnnxRuntime
 from hvexport.targets.openvino.target import OpenVino
 from hvexport.targets.tensorrt.target import TensorRt
 
-TARGETS: dict[str, Target] = {t.name: t for t in (OnnxRuntime(), OpenVino(), TensorRt())}
+TARGETS: dict[str, Target] = {t.name: t for t in (OnnxRuntime(), OpenVino(), TensorRt(), Native())}
 
 PORTABLE_RUNTIMES = (OnnxRuntime.name, OpenVino.name)
 """The runtimes on which a graph that is meant for every target is verified."""

@@ -157,7 +157,9 @@ def test_lost_latency_fails_only_if_every_race_shows_it(recipe, monkeypatch):
     fake_timings(monkeypatch, 1.0, 1.0, 1.0)
     found = failures(recipe)
     assert list(found) == ["latency"]
-    assert "onnxruntime/fp32: 2.00x -> 1.00x the speed of the plain export" in found["latency"]
+    assert (
+        "onnxruntime/fp32: 2.00x -> 1.00x the speed of the unoptimized export" in found["latency"]
+    )
     remaining = fake_timings(monkeypatch, 1.0, 0.55)
     assert not failures(recipe)
     assert not remaining

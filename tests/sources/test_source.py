@@ -197,7 +197,11 @@ def test_timm_with_own_weights_as_classifier_and_backbone(tmp_path):
     model = timm.create_model(name, num_classes=3, **args).eval()
     torch.save({"state_dict": model.state_dict()}, tmp_path / "w.pth")
     classifier = opened(f"timm:{name}", weights=tmp_path / "w.pth", args=args)
-    assert (classifier.task.label_count, classifier.trained, classifier.preprocessing.crop) == (3, True, 0.9)
+    assert (classifier.task.label_count, classifier.trained, classifier.preprocessing.crop) == (
+        3,
+        True,
+        0.9,
+    )
     backbone = opened(f"timm:{name}", weights=tmp_path / "w.pth", args=args, features=True)
     feeds = backbone.sample(0)
     with torch.no_grad():

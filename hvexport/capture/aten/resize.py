@@ -20,7 +20,11 @@ _NEAREST = [
     f"{stem}{n}d.vec" for stem in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"
 ]
 _LINEAR = [f"upsample_{stem}d.vec" for stem in ("linear1", "bilinear2", "trilinear3", "bicubic2")]
-_ANTIALIASED = [f"_upsample_{stem}2d_aa.vec" for stem in ("bilinear", "bicubic", "lanczos")]
+_ANTIALIASED = [
+    f"{name}.vec"
+    for name in (f"_upsample_{stem}2d_aa" for stem in ("bilinear", "bicubic", "lanczos"))
+    if hasattr(torch.ops.aten, name)  # older releases of torch have no Lanczos filter
+]
 
 
 @dataclass(frozen=True)

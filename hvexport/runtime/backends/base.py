@@ -1,7 +1,7 @@
 """The Backend interface: what a device needs to know about one runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -56,6 +56,8 @@ class Backend(ABC):
     """If so, its latency depends on the thread count, and the build machine can always run it."""
     reads_onnx: bool = True
     """Whether it can run a bundle's `model.onnx`."""
+    runs_bundled_code: bool = False
+    """Whether its files hold machine code, which runs only if the bundle is trusted."""
     device_option: str | None = None
     """The option of `bench` and `verify` that names its device."""
 
@@ -67,6 +69,13 @@ class Backend(ABC):
             import_module(self.name)
         except ImportError as error:
             raise InputError(f"{self.name} does not load ({error}): reinstall it") from error
+
+    def require_files(self, roles: Sequence[str], locate: Callable[[int], Path]) -> None:
+        """Raises an `InputError` if a candidate's files were not built for this machine.
+
+        `locate` takes a file's position in `roles`, and checks its hash.
+        """
+        return
 
     @abstractmethod
     def open(self, files: Sequence[ModelFile], options: SessionOptions) -> "Session":

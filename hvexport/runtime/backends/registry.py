@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvexport.runtime.backends.base import MODEL, Backend, ModelFile, SessionOptions
+from hvexport.runtime.backends.native.backend import NativeBackend
 from hvexport.runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
 from hvexport.runtime.backends.openvino.backend import OpenVinoBackend
 from hvexport.runtime.backends.tensorrt.backend import TensorRtBackend
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
-    for backend in (OnnxRuntimeBackend(), OpenVinoBackend(), TensorRtBackend())
+    for backend in (OnnxRuntimeBackend(), OpenVinoBackend(), TensorRtBackend(), NativeBackend())
 }
 REFERENCE_RUNTIME = OnnxRuntimeBackend.name
 """The runtime whose outputs are the reference for a graph when there is no PyTorch model."""

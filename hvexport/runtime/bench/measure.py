@@ -44,6 +44,8 @@ class BenchOptions:
     provider: str | None = None
     seconds: float = DEFAULT_SECONDS
     """Spent timing each candidate, at each thread count and batch size."""
+    trust: bool = False
+    """Tells a remote machine that the sender trusts the bundle's machine code."""
 
     def __post_init__(self) -> None:
         for threads in self.threads:

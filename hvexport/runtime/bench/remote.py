@@ -14,7 +14,7 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -55,6 +55,7 @@ def measure_remotely(
     if shutil.which("ssh") is None:
         raise InputError("there is no ssh on the PATH: install an OpenSSH client")
     bundle.candidates(options.targets)
+    options = replace(options, trust=all(map(bundle.trusts, bundle.manifest.kept)))
     home = "~/" if remote.python.startswith("~/") else ""
     script = _SCRIPT.format(
         python=home + shlex.quote(remote.python.removeprefix(home)),
@@ -81,7 +82,9 @@ def measure_remotely(
 def serve(bundle: Bundle, folder: Path) -> BenchResult:
     """The remote side: run the request that was unpacked into `folder`, and zip the result."""
     request = json.loads((folder / "request.json").read_bytes())
-    result, engines = measure(bundle, from_json(BenchOptions, request, "the request"))
+    options = from_json(BenchOptions, request, "the request")
+    bundle.trust_if_named(bundle.manifest.targets if options.trust else [])
+    result, engines = measure(bundle, options)
     with zipfile.ZipFile(folder / "answer.zip", "w") as archive:
         archive.writestr("result.json", dumps(result))
         for target, choice in result.fastest.items():

@@ -27,16 +27,18 @@ def bench(
     select: bool = False,
     ssh: str | Remote | None = None,
     output: str | os.PathLike[str] | None = None,
+    trust: bool = False,
 ) -> BenchResult:
     """Check and time every candidate, and name the fastest that passes on each target.
 
     With `select`, those become the bundle's selected candidates. The result is also written as
-    JSON, to `output` or into the bundle's `results` folder.
+    JSON, to `output` or into the bundle's `results` folder. `trust` lets machine code run that
+    someone else built.
     """
     options = BenchOptions(
         list(targets), _as_list(threads), _as_list(batches), device, provider, seconds
     )
-    opened, file = Bundle(bundle), None if output is None else Path(output)
+    opened, file = Bundle(bundle, trust), None if output is None else Path(output)
     if file and (file.is_dir() or file.suffix != ".json" or opened.owns(file)):
         raise InputError(f"the results cannot go to {file}: name a separate .json file")
     if file:

@@ -20,6 +20,7 @@ def main() -> int:
     add("--seconds", type=float, default=flags.DEFAULT_SECONDS, help=flags.SECONDS)
     add("--select", action="store_true", help=flags.SELECT)
     add("--profile", action="store_true", help=flags.PROFILE)
+    add("--trust", action="store_true", help=flags.TRUST)
     add("-o", "--output", type=Path, help=flags.RESULTS)
     add("--json", action="store_true", help=flags.JSON)
     add("-q", "--quiet", action="store_true", help=flags.QUIET)
@@ -46,5 +47,6 @@ def _bench(arguments: argparse.Namespace) -> Outcome:
         seconds=arguments.seconds,
         select=arguments.select,
         output=arguments.output,
+        trust=arguments.trust,
     )
     return Outcome(result, result.parts(arguments.profile), result.passed)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from hvexport.runtime.backends.base import MODEL
 from hvexport.runtime.backends.registry import BACKENDS, find_backend
-from hvexport.runtime.bundle.folder import PORTABLE, Bundle
+from hvexport.runtime.bundle.folder import PORTABLE, Bundle, DamagedFileError
 from hvexport.runtime.bundle.manifest import Candidate
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.progress import log
 
 
 @dataclass
@@ -32,11 +33,14 @@ def runnable(
     devices = {name: named.get(backend.device_option or "") for name, backend in BACKENDS.items()}
     asked = [*targets, *(target for target, name in devices.items() if name)]
     bundle.candidates(asked)
+    bundle.trust_if_named(asked)
     found = Runnable()
     for target in asked if targets else bundle.manifest.targets:
         try:
-            find_backend(target).require()
+            require_target(bundle, target)
             found.devices[target] = devices.get(target)
+        except DamagedFileError:
+            raise
         except InputError as error:
             if target in asked:
                 raise
@@ -46,16 +50,28 @@ def runnable(
     return found
 
 
-def first_runnable(targets: Sequence[str]) -> str:
-    problems = []
+def require_target(bundle: Bundle, target: str) -> None:
+    find_backend(target).require()
+    for candidate in (item for item in bundle.manifest.kept if item.target == target):
+        bundle.require(candidate)
+
+
+def first_runnable(bundle: Bundle, targets: Sequence[str]) -> str:
+    """Says so if it passes over machine code, which needs nothing to be installed."""
+    problems = {}
     for target in targets:
         try:
-            find_backend(target).require()
+            require_target(bundle, target)
+        except DamagedFileError:
+            raise
         except InputError as error:
-            problems.append(str(error))
-        else:
-            return target
-    raise _nothing_runs(problems)
+            problems[target] = str(error)
+            continue
+        for skipped, problem in problems.items():
+            if find_backend(skipped).runs_bundled_code:
+                log.warning("using %s, because %s", target, problem)
+        return target
+    raise _nothing_runs(problems.values())
 
 
 def _nothing_runs(problems: Iterable[str]) -> InputError:

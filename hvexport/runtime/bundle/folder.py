@@ -16,6 +16,7 @@ import numpy as np
 from hvexport.runtime.backends.registry import BACKENDS, find_backend, open_session
 from hvexport.runtime.backends.session import Session
 from hvexport.runtime.bundle.manifest import Candidate, Manifest
+from hvexport.runtime.bundle.trust import is_running_from, was_built_here
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BUNDLE_FORMAT
 from hvexport.runtime.records import dumps, from_json, to_json, write_whole
@@ -33,12 +34,20 @@ _HINT = "copy the bundle again, or rebuild it"
 _PATH_SETTING = re.compile(r"file|profiling$|path|folder|dir$", re.IGNORECASE)
 
 
-class Bundle:
-    """A bundle on disk. Each file is checked against its hash before it is first used."""
+class DamagedFileError(InputError):
+    """A file of the bundle is missing or changed, which no other target should hide."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+
+class Bundle:
+    """A bundle on disk. Each file is checked against its hash before it is first used.
+
+    With `trust`, its machine code may run even if someone else built it.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], trust: bool = False) -> None:
         path = Path(folder)
         self.folder = path.parent if path.name == MANIFEST else path
+        self._trust = trust or is_running_from(self.folder.resolve() / BENCH)
         self._intact: set[str] = set()
         where = self.folder / MANIFEST
         if not where.is_file():
@@ -57,9 +66,9 @@ class Bundle:
         path = inside(self.folder, name)
         if name not in self._intact:
             if not path.is_file():
-                raise InputError(f"{path} is missing: {_HINT}")
+                raise DamagedFileError(f"{path} is missing: {_HINT}")
             if not _matches(path, self.manifest.hashes.get(name)):
-                raise InputError(f"{path} is truncated or edited (hash mismatch): {_HINT}")
+                raise DamagedFileError(f"{path} is truncated or edited (hash mismatch): {_HINT}")
             self._intact.add(name)
         return path
 
@@ -84,6 +93,25 @@ class Bundle:
             found += [item for item in self.manifest.kept if item.target == target]
         return found
 
+    def trust_if_named(self, targets: Iterable[str]) -> None:
+        """Asking for a target by name is a request to run its code."""
+        self._trust |= any(find_backend(target).runs_bundled_code for target in targets)
+
+    def trusts(self, candidate: Candidate) -> bool:
+        has_code = find_backend(candidate.target).runs_bundled_code
+        return self._trust or not has_code or was_built_here(self.manifest, candidate)
+
+    def require(self, candidate: Candidate) -> None:
+        """Raises an `InputError` that says why the candidate cannot run here, if it cannot."""
+        backend = find_backend(candidate.target)
+        backend.require()
+        if not self.trusts(candidate):
+            raise InputError(
+                f"{backend.name} is machine code that you did not build: if you trust this "
+                f"bundle, give --trust, or trust=True"
+            )
+        backend.require_files(candidate.roles, lambda n: self.path(candidate.files[n]))
+
     def open(
         self,
         candidate: Candidate,
@@ -91,6 +119,7 @@ class Bundle:
         device: str | None = None,
         timed: bool = True,
     ) -> Session:
+        self.require(candidate)
         return open_session(
             candidate.target,
             candidate.model_files(self.path),

@@ -103,18 +103,23 @@ def load(
     *,
     device: str | None = None,
     candidate: str | None = None,
+    trust: bool = False,
 ) -> Model:
     """The bundle's selected model for `target`, or for the fastest target that runs here.
 
     `device` is an OpenVINO device, an ONNX Runtime provider or a CUDA device's number.
     `candidate` names another candidate, or a precision. Anywhere but on the machine that
     selected it, the model is first checked against the bundle's stored outputs.
+
+    The native target is machine code. If someone else built it, it runs only with `trust`, or if
+    `target` names it.
     """
     opened = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
+    opened.trust_if_named(opened.manifest.targets if trust else [target] if target else [])
     manifest = opened.manifest
     if device and not target and len(manifest.targets) > 1:
         raise InputError(f"device {device!r} belongs to one runtime: name the target as well")
-    target = target or _fastest_target(manifest)
+    target = target or _fastest_target(opened, candidate)
     chosen = _choose(opened.candidates([target]), manifest, candidate)
     selection = manifest.selected.get(target)
     verified_here = False
@@ -142,7 +147,7 @@ def load(
 def _choose(candidates: Sequence[Candidate], manifest: Manifest, name: str | None) -> Candidate:
     if name is not None:
         matching = [item for item in candidates if item.name == name] or [
-            item for item in candidates if name in (item.precision, item.shown_precision)
+            item for item in candidates if _is_called(item, name)
         ]
         if not matching:
             names = ", ".join(item.name for item in candidates)
@@ -158,7 +163,10 @@ def _choose(candidates: Sequence[Candidate], manifest: Manifest, name: str | Non
     )
 
 
-def _fastest_target(manifest: Manifest) -> str:
+def _fastest_target(bundle: Bundle, candidate: str | None) -> str:
+    """Of those that have the named candidate, if any does."""
+    manifest = bundle.manifest
+
     def rank(target: str) -> tuple[bool, float]:
         """Latencies that `bench` measured take priority over those of the build."""
         selection = manifest.selected.get(target)
@@ -167,4 +175,9 @@ def _fastest_target(manifest: Manifest) -> str:
         timed = [] if manifest.busy else [item for item in manifest.kept if item.target == target]
         return True, min((item.latency.p50_ms for item in timed if item.latency), default=math.inf)
 
-    return first_runnable(sorted(manifest.targets, key=rank))
+    named = (item.target for item in manifest.kept if _is_called(item, candidate))
+    return first_runnable(bundle, sorted(dict.fromkeys(named) or manifest.targets, key=rank))
+
+
+def _is_called(candidate: Candidate, name: str | None) -> bool:
+    return name in (candidate.name, candidate.precision, candidate.shown_precision)

@@ -58,7 +58,7 @@ def verify_bundle(
         )
 
     readers = [name for name, backend in BACKENDS.items() if backend.reads_onnx]
-    reference, parity = open_and_check(portable(first_runnable(readers)), None)
+    reference, parity = open_and_check(portable(first_runnable(bundle, readers)), None)
     if not parity.passed:
         raise CheckFailed(f"{PORTABLE} does not give the stored outputs: {parity.failures[0]}")
     sessions, found = {}, {}

@@ -1,24 +1,18 @@
 """Fetch published weights once, into a cache that several processes can share."""
 
 import logging
-import os
 import tempfile
 from pathlib import Path
 
 import pooch
 from filelock import FileLock
 
+from hvexport.runtime.cache import cache_folder
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log
 from hvexport.sources.checkpoints.reading import Checkpoint, read_checkpoint
 
 _TIMEOUT_SECONDS = 30
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("HVEXPORT_CACHE"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvexport"
 
 
 def fetch_checkpoint(url: str, sha256: str | None = None) -> Checkpoint:

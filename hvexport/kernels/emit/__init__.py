@@ -1,0 +1,1 @@
+"""Writes each operator as an LLVM function, once for all instruction sets."""

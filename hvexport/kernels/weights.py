@@ -1,0 +1,51 @@
+"""The weights file: a description of the model, then every constant that its kernels read."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvexport.kernels.layout import ALIGNMENT
+from hvexport.runtime.backends.native.files import WEIGHTS_HEADER, WEIGHTS_MAGIC, WEIGHTS_VERSION
+from hvexport.runtime.tensor_spec import Array
+
+
+class WeightsFile:
+    """Equal arrays are stored once, so all instruction sets and architectures share one file."""
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        self.size = 0
+        self._parts: list[bytes] = []
+        self._offsets: dict[bytes, int] = {}
+        text = json.dumps(description).encode()
+        self._append(WEIGHTS_HEADER.pack(WEIGHTS_MAGIC, WEIGHTS_VERSION, len(text)) + text)
+
+    def add(self, array: Array) -> int:
+        """Returns the array's offset in the file."""
+        content = array.tobytes()
+        if (key := hashlib.sha256(content).digest()) not in self._offsets:
+            self._offsets[key] = self.size
+            self._append(content)
+        return self._offsets[key]
+
+    def checksum(self) -> int:
+        """As `host/model.c` computes it: the sum of each 64-bit word n times 2 n + 1."""
+        return sum(self._weighted_sums()) % (1 << 64)
+
+    def write(self, path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(self._parts)
+
+    def _append(self, content: bytes) -> None:
+        self._parts.append(content + bytes(-len(content) % ALIGNMENT))
+        self.size += len(self._parts[-1])
+
+    def _weighted_sums(self) -> Iterator[int]:
+        first = 0
+        for words in (np.frombuffer(part, "<u8") for part in self._parts):
+            factors = np.arange(2 * first + 1, 2 * (first + len(words)), 2, dtype=np.uint64)
+            yield int((words * factors).sum())
+            first += len(words)

@@ -1,0 +1,1 @@
+"""Models that hvexport compiled to machine code."""

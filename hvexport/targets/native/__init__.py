@@ -1,0 +1,1 @@
+"""hvexport's own fused CPU kernels."""
