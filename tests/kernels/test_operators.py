@@ -38,7 +38,7 @@ def convolution(p, pick):
     weights = p.weights(groups * pick(WIDTHS[:6]), shape[1] // groups, *kernel)
     window = {"strides": [pick((1, 2))] * 2, "dilations": [pick((1, 2))] * 2, "group": groups}
     pads = [pick((0, 1, 2)) for _ in range(4)]
-    return shape, lambda x: p.emit("Conv", channels_last(p, x, pick), weights, pads=pads, **window)
+    return feature_map(p, pick, shape, lambda x: p.emit("Conv", x, weights, pads=pads, **window))
 
 
 def depthwise(p, pick):
@@ -46,19 +46,21 @@ def depthwise(p, pick):
     window = {"strides": [pick((1, 2))] * 2, "dilations": [pick((1, 2))] * 2, "group": channels}
     weights = p.weights(channels * pick((1, 1, 2)), 1, size, size)
     shape = [1, channels, pick((7, 10)), pick((7, 11, 16))]
-    return shape, lambda x: p.emit("Conv", x, weights, pads=[size // 2] * 4, **window)
+    return feature_map(
+        p, pick, shape, lambda x: p.emit("Conv", x, weights, pads=[size // 2] * 4, **window)
+    )
 
 
 def pool(p, pick):
     window = {"kernel_shape": [3, pick((2, 3))], "strides": [2, pick((1, 2))], "pads": [1] * 4}
     kind = pick(("MaxPool", "AveragePool"))
-    return [1, pick(WIDTHS), 9, 8], lambda x: p.emit(kind, channels_last(p, x, pick), **window)
+    return feature_map(p, pick, [1, pick(WIDTHS), 9, 8], lambda x: p.emit(kind, x, **window))
 
 
 def resize(p, pick):
     scales, mode = np.array([1, 1, 2, 1.5]), pick(("linear", "nearest", "cubic"))
     shape = [1, pick(WIDTHS), 5, 6]
-    return shape, lambda x: p.emit("Resize", channels_last(p, x, pick), "", scales, mode=mode)
+    return feature_map(p, pick, shape, lambda x: p.emit("Resize", x, "", scales, mode=mode))
 
 
 def norm(p, pick):
@@ -69,7 +71,7 @@ def norm(p, pick):
 
 def instance_norm(p, pick):
     shape, terms = [1, 6, pick((5, 96)), 14], (p.weights(6), p.weights(6))
-    return shape, lambda x: p.emit("InstanceNormalization", channels_last(p, x, pick), *terms)
+    return feature_map(p, pick, shape, lambda x: p.emit("InstanceNormalization", x, *terms))
 
 
 def reduction(p, pick):
@@ -100,13 +102,12 @@ def attention(p, pick):
     return [3, queries, size], attend
 
 
-def channels_last(p, x, pick):
-    """Half of the time, `x` is stored as a layer leaves it, and otherwise as planes."""
+def feature_map(p, pick, shape, operator):
+    """Half of the time, the input is stored channels-last, as a layer would leave it."""
     if pick((True, False)):
-        return x
-    pixels = p.emit("Pad", p.emit("Transpose", x, perm=[0, 2, 3, 1]), [0] * 8)
-    doubled = p.emit("Tanh", p.emit("Pad", pixels, [0, 1, 0, 0, 0, 0, 0, 0]))
-    return p.emit("Transpose", p.emit("Slice", doubled, [1], [999], [1]), perm=[0, 3, 1, 2])
+        return shape, operator
+    stored = [shape[axis] for axis in (0, 2, 3, 1)]
+    return stored, lambda x: operator(p.emit("Transpose", x, perm=[0, 3, 1, 2]))
 
 
 def several(makers, seed, count):
@@ -151,7 +152,7 @@ def test_int8_products_match_numpy(name):
     for got, wanted, standard in zip(
         session.run(feeds).values(), expected, run(model, feeds).values(), strict=True
     ):
-        assert relative_error(got, wanted) < 2e-3  # a value on a tie may round the other way
+        assert relative_error(got, wanted) < 1e-3  # a value on a tie may round the other way
         assert relative_error(got, standard) < 1e-2
 
 
