@@ -32,10 +32,12 @@ def runnable(name):
     if name == here.name or name in this_machine().instruction_sets:
         return isa
 
-    def dot(sums, activations, weights):
-        wide = activations.convert("sext" if isa.signed_activations else "zext", "i32")
-        products = wide * weights.convert("sext", "i32")
-        return sum((products.shuffle(range(n, products.lanes, 4)) for n in range(4)), sums)
+    def dot(sums, steps):
+        for activations, weights in steps:
+            wide = activations.convert("sext" if isa.signed_activations else "zext", "i32")
+            products = wide * weights.convert("sext", "i32")
+            sums = sum((products.shuffle(range(n, products.lanes, 4)) for n in range(4)), sums)
+        return sums
 
     return replace(
         isa, name=here.name, architecture=here.architecture, features=here.features, dot=dot
@@ -56,7 +58,9 @@ def quantized(model):
     copy, integers = model.clone(), {}
     for layer in layers(copy.graph):
         if layer.groups == 1 or layer.weight.shape[1] > 1:
-            values, steps = round_weights(layer.weight, layer.groups, None, 0, paired=True)
+            values, steps = round_weights(
+                layer.weight, layer.groups, None, 0, paired=True, in_fours=True
+            )
             rounded = RoundedLayer(values.astype(np.int8), steps, layer.bias)
             layer.update(rounded.weight, layer.bias)
             integers[layer.key] = Integers(Range(-3.0, 4.0), None, rounded)

@@ -105,9 +105,10 @@ class Lowering:
             )
             if (assignment := next(islice(assignments, level, None), None)) is None:
                 return None
-            paired = target.cost_model.may_saturate and not self.options.this_cpu_only
+            costs = target.cost_model
+            paired = costs.sums_fours or (costs.may_saturate and not self.options.this_cpu_only)
             model, integers = self.calibration.quantized(
-                assignment.encodings, assignment.approximations, paired
+                assignment.encodings, assignment.approximations, paired, assignment.in_fours
             )
         elif level >= (len(LIMITS) if precision in target.half_in_graph else 1):
             return None

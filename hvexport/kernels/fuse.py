@@ -68,11 +68,19 @@ def _merge(program: Program, operator: Operator, host: Operator) -> None:
     @cache
     def inlined(part: Expression) -> Expression:
         if isinstance(part, Apply):
-            return Apply(part.function, tuple(map(inlined, part.arguments)))
+            return _applied(part.function, tuple(map(inlined, part.arguments)))
         source = program.aligned_source(part.rows) if isinstance(part, Load) else None
         return host.outputs.get(source, part) if source else part
 
     host.outputs |= {tensor: inlined(part) for tensor, part in operator.outputs.items()}
+
+
+def _applied(function: str, arguments: tuple[Expression, ...]) -> Apply:
+    """Finds `x * sigmoid(x)`, which has a shorter formula as a whole."""
+    for x, gate in (arguments, arguments[::-1]) if function == "multiply" else ():
+        if isinstance(gate, Apply) and gate.function == "sigmoid" and gate.arguments[0] is x:
+            return Apply("silu", (x,))
+    return Apply(function, arguments)
 
 
 def _needed(program: Program, operators: list[Operator]) -> list[Operator]:

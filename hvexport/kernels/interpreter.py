@@ -21,6 +21,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erf": special.erf,
     "tanh": np.tanh,
     "sigmoid": special.expit,
+    "silu": lambda x: x * special.expit(x),
     "gelu": lambda x: x * special.ndtr(x),
     "quantize": lambda x, gain, zero: np.rint(x * gain + zero).clip(0, 255),
 }

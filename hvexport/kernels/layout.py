@@ -47,6 +47,7 @@ class Layout:
         for port in program.outputs:
             users.setdefault(port.tensor, []).append((len(phases), None, 0))
 
+        self._strides = _padded_strides(program)
         self._constants = [tensor for tensor in users if tensor.constant is not None]
         self._padding_bytes = _aligned(4 * self._widest_padding())
         self.constant_bytes = self._place(
@@ -59,10 +60,10 @@ class Layout:
             if tensor.constant is not None:
                 continue
             if owner and owner.split == "rows" and all(use[1] is owner for use in uses):
-                size = owner.largest * tensor.width * tensor.item_bytes
+                size = owner.largest * self.stride(tensor)
                 tiles.setdefault(owner, []).append(_Lifetime(tensor, size, written, read))
             else:
-                shared.append(_Lifetime(tensor, tensor.bytes, first, last))
+                shared.append(_Lifetime(tensor, tensor.rows * self.stride(tensor), first, last))
         self._in_tiles = {life.tensor for lives in tiles.values() for life in lives}
         # A dot product may read up to three bytes past a row, and multiply them by zero.
         self.tile_bytes = (
@@ -72,16 +73,24 @@ class Layout:
         if self.arena_bytes > _LARGEST_ARENA:
             raise UnsupportedError("its activations need over 2 GB")
         placed = sorted(self.places, key=lambda tensor: tensor.base)
-        columns = [(tensor.base, self.places[tensor], tensor.item_bytes) for tensor in placed]
-        self._bases, self._starts, self._item_bytes = np.array(columns).T
+        self._table = np.array(
+            [(t.base, self.places[t], t.width, self.stride(t), t.item_bytes) for t in placed]
+        ).T
+
+    def stride(self, tensor: Tensor) -> int:
+        """The bytes from one row to the next."""
+        return self._strides.get(tensor, tensor.width * tensor.item_bytes)
 
     def is_in_tile(self, ids: Array) -> bool:
         return ids.max() >= 0 and self.program.owner(int(ids.max())) in self._in_tiles
 
     def offsets(self, ids: Array) -> Array:
         """In bytes. A tile's are counted as though it held the whole tensor."""
-        owners = np.searchsorted(self._bases, ids, "right") - 1
-        inside = self._starts[owners] + (ids - self._bases[owners]) * self._item_bytes[owners]
+        base, start, width, stride, item = self._table[
+            :, np.searchsorted(self._table[0], ids, "right") - 1
+        ]
+        row, column = np.divmod(ids - base, width)
+        inside = start + row * stride + column * item
         return np.asarray(np.where(ids >= 0, inside, (-1 - ids) * self._padding_bytes))
 
     def constants(self, signed_activations: bool) -> Array:
@@ -119,6 +128,28 @@ class Layout:
             start = max(start, offset + size)
             buffers[offset], self.places[life.tensor] = (size, life.last), offset
         return start
+
+
+def _padded_strides(program: Program) -> dict[Tensor, int]:
+    """Rows a multiple of 512 bytes apart compete for a few sets of the cache, so they get a gap.
+
+    A tensor stays dense if it is copied in or out, or if an operator reads across its rows.
+    """
+    ports = {port.tensor for port in (*program.inputs, *program.outputs)}
+    strides = {
+        tensor: row_bytes + ALIGNMENT
+        for tensor in program.tensors
+        if (row_bytes := tensor.width * tensor.item_bytes) % 512 == 0
+        if tensor not in ports and tensor.constant is None
+    }
+    for rows in (rows for op in program.operators for rows in op.reads):
+        for tensor in strides.keys() & program.owners(rows.starts):
+            own = rows.starts[
+                (rows.starts >= tensor.base) & (rows.starts < tensor.base + tensor.size)
+            ]
+            if ((own - tensor.base) % tensor.width).max() + rows.width > tensor.width:
+                del strides[tensor]
+    return strides
 
 
 def _aligned(size: int) -> int:

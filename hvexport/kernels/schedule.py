@@ -29,7 +29,7 @@ FEWEST_PRODUCT_ROWS = 8
 
 # With few rows and large weights, threads that shared out rows would each read all the weights.
 _FEW_ROWS, _LARGE_WEIGHT_BYTES = 64, 96 << 10
-_TILE_BYTES, _TILE_ROWS = 8 << 10, (30, 120)  # of one tensor, so that a few fit the first cache
+_TILE_BYTES, _TILE_ROWS = 8 << 10, (60, 120)  # of one tensor, so that a few fit the first cache
 _SHORTEST_JOB = 3000  # in cycles: a shorter one would take longer to hand to another thread
 
 

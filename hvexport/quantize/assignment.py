@@ -5,6 +5,7 @@ The error that each choice adds is weighed against the time that it saves.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from hvexport.quantize.activations import Approximation
 from hvexport.quantize.calibration import Calibration
@@ -42,6 +43,8 @@ class CostModel:
     quantizes_conv_outputs: bool = False
     depthwise: bool = True
     may_saturate: bool = True
+    sums_fours: bool = False
+    """Whether its kernels are faster on weights that were rounded `in_fours`."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class PrecisionAssignment:
     errors: dict[str, float]
     """The relative error that each quantization point adds in INT8, or would add if quantized."""
     share: float
+    in_fours: frozenset[str]
+    """The points whose weights give up half a bit for a faster kernel."""
 
 
 def precision_assignments(
@@ -92,8 +97,10 @@ def precision_assignments(
             ** 0.5
             for key in mac_shares
         }
+        shares = {key: mac_shares[key] for key in encodings}
+        in_fours = _least_sensitive(errors, shares, max_error) if cost_model.sums_fours else ()
         return PrecisionAssignment(
-            encodings, approximations, errors, sum(mac_shares[key] for key in encodings)
+            encodings, approximations, errors, sum(shares.values()), frozenset(in_fours)
         )
 
     def best_step(min_share: float) -> tuple[float, str, Option] | None:
@@ -129,6 +136,17 @@ def precision_assignments(
             chosen[step[1]] = step[2]
         if assignment() == current:
             return
+
+
+def _least_sensitive(
+    errors: Mapping[str, float], shares: Mapping[str, float], max_error: float
+) -> list[str]:
+    """The points with the least error for their MACs, as long as their error stays negligible."""
+    ranked = sorted(shares, key=lambda key: errors[key] ** 2 / max(shares[key], 1e-12))
+    totals = accumulate(errors[key] ** 2 for key in ranked)
+    return [
+        k for k, total in zip(ranked, totals, strict=True) if total**0.5 <= _ERROR_GOAL * max_error
+    ]
 
 
 def _error(option: Option) -> float:

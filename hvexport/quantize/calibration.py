@@ -63,11 +63,13 @@ class Calibration:
     approximations: dict[str, list[Approximation]] = field(default_factory=dict)
     moments: dict[str, Moments | None] = field(default_factory=dict)
     techniques: Techniques = field(default_factory=Techniques)
-    _rounded: dict[tuple[str, Encoding, bool], RoundedPoint] = field(default_factory=dict)
+    _rounded: dict[tuple[str, Encoding, bool, bool], RoundedPoint] = field(default_factory=dict)
 
-    def plan(self, encodings: Mapping[str, Encoding], paired: bool) -> dict[str, RoundedPoint]:
+    def plan(
+        self, encodings: Mapping[str, Encoding], paired: bool, in_fours: Collection[str] = ()
+    ) -> dict[str, RoundedPoint]:
         def round_once(key: str) -> RoundedPoint:
-            if (cache_key := (key, encodings[key], paired)) not in self._rounded:
+            if (cache_key := (key, encodings[key], paired, key in in_fours)) not in self._rounded:
                 self._rounded[cache_key] = round_point(
                     self.points[key],
                     self.summaries[key],
@@ -76,6 +78,7 @@ class Calibration:
                     self.techniques.compensate,
                     self.techniques.correct_bias,
                     paired,
+                    key in in_fours,
                 )
             return self._rounded[cache_key]
 
@@ -90,11 +93,12 @@ class Calibration:
         encodings: Mapping[str, Encoding],
         approximations: Mapping[str, Approximation],
         paired: bool,
+        in_fours: Collection[str] = (),
     ) -> tuple[ir.Model, dict[str, Integers]]:
         """A copy of the graph with weights rounded and activations approximated, ready to lower."""
         model = self.model.clone()
         leading = insert_approximations(model, approximations)
-        integers = apply_plan(model, self.plan(encodings, paired))
+        integers = apply_plan(model, self.plan(encodings, paired, in_fours))
         fold_upstream(leading)
         infer_shapes(model)
         return model, integers

@@ -84,6 +84,7 @@ def round_point(
     compensate: bool,
     correct_bias: bool,
     paired: bool,
+    in_fours: bool,
 ) -> RoundedPoint:
     first, shift, scale = point.layers[0], summary.shift(encoding), summary.scale(encoding)
     groups, taps = first.groups, first.weight[0, 0].size
@@ -97,7 +98,8 @@ def round_point(
         divisor = torch.from_numpy(per_patch(scale))
         covariance = moments.covariance / divisor / divisor.mT
     weight = original * first.per_weight(scale)
-    whole, steps = round_weights(weight, groups, covariance, moments.rows if moments else 0, paired)
+    rows = moments.rows if moments else 0
+    whole, steps = round_weights(weight, groups, covariance, rows, paired, in_fours)
     rounded = whole * first.per_output(steps)
 
     def response(weights: Array, patch: Array) -> Array:

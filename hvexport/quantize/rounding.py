@@ -7,6 +7,9 @@ AVX2 without VNNI multiplies unsigned activations by signed weights and adds nei
 in 16 bits, which can saturate. With `paired`, the weights of input channels 2i and 2i + 1 never sum
 to more than 128 in magnitude, so no activations can overflow. That costs about a third of a bit of
 precision, whereas 7-bit weights cost a whole bit.
+
+With `in_fours`, the same bound holds for channels 8i + (0, 1, 4, 5) and 8i + (2, 3, 6, 7). That
+costs about half a bit more, and lets a kernel add two steps' products before it widens them.
 """
 
 import numpy as np
@@ -20,7 +23,12 @@ _DAMPING = 0.01
 
 
 def round_weights(
-    weight: Array, groups: int, covariance: torch.Tensor | None, rows: int, paired: bool
+    weight: Array,
+    groups: int,
+    covariance: torch.Tensor | None,
+    rows: int,
+    paired: bool,
+    in_fours: bool = False,
 ) -> tuple[Array, Array]:
     """Returns integer values shaped like `weight`, and the scale of each output channel.
 
@@ -29,11 +37,14 @@ def round_weights(
     outputs, channels = weight.shape[:2]
     taps = weight[0, 0].size
     paired = paired and channels > 1  # depthwise kernels widen before they add
+    in_fours = in_fours and paired and channels % 8 == 0
     # An odd channel count shifts the pairs at each kernel position, so any two weights may pair up.
     limit = PAIR_LIMIT // 2 if paired and channels % 2 and taps > 1 else 127
     peaks = np.abs(weight).reshape(outputs, -1).max(axis=1) / limit
     if paired:
         peaks = np.maximum(peaks, largest_pair_sums(weight) / PAIR_LIMIT)
+    if in_fours:
+        peaks = np.maximum(peaks, largest_sums_of_four(weight) / PAIR_LIMIT)
     steps = np.where(peaks > 0, peaks, 1).astype(np.float32)
     # (inputs, groups, outputs of a group), so that each step of the loop reads whole rows
     scaled = (weight.reshape(outputs, -1) / steps[:, None]).reshape(groups, -1, channels * taps)
@@ -42,7 +53,8 @@ def round_weights(
     if covariance is not None:
         order = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True).numpy()
         compensation = _compensation_matrix(covariance[:, order][:, :, order], rows)
-    partners = (np.arange(channels) ^ 1).repeat(taps) * taps + np.tile(np.arange(taps), channels)
+    others = np.arange(channels)[:, None] ^ ([1, 4, 5] if in_fours else [1])
+    partners = others.repeat(taps, 0) * taps + np.tile(np.arange(taps), channels)[:, None]
     pending = np.ascontiguousarray(scaled.transpose(0, 2, 1)[:, order])
     quantized = np.zeros((groups, width + taps, pending.shape[2]), np.float32)
     for start in range(0, width, _BLOCK):
@@ -58,7 +70,8 @@ def round_weights(
             value = np.minimum(np.maximum(np.rint(wanted), -limit), limit)
             if paired:
                 other = quantized[:, partners[order[index]]]
-                value = np.minimum(np.maximum(value, -PAIR_LIMIT - other), PAIR_LIMIT - other)
+                below, above = np.minimum(other, 0).sum(1), np.maximum(other, 0).sum(1)
+                value = np.minimum(np.maximum(value, -PAIR_LIMIT - below), PAIR_LIMIT - above)
             quantized[:, order[index]] = value
             errors[:, index - start] = wanted - value
         if compensation is not None and stop < width:
@@ -72,6 +85,14 @@ def largest_pair_sums(weight: Array) -> Array:
     even = weight.shape[1] // 2 * 2
     sums = weight[:, 0:even:2] + weight[:, 1:even:2]
     largest: Array = np.abs(sums).reshape(len(weight), -1).max(axis=1, initial=0)
+    return largest
+
+
+def largest_sums_of_four(weight: Array) -> Array:
+    """For each output, the largest magnitude that any part of a group of four can sum to."""
+    groups = weight.reshape(len(weight), -1, 2, 2, 2, weight[0, 0].size)
+    sums = [np.maximum(signed, 0).sum((2, 4)) for signed in (groups, -groups)]
+    largest: Array = np.maximum(*sums).max((1, 2, 3))
     return largest
 
 

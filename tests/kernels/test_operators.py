@@ -176,8 +176,12 @@ def test_the_matcher_keeps_what_a_random_graph_computes(seed):
 def test_functions_are_accurate_over_their_whole_range(int8, tolerance):
     names = ["Exp", "Erf", "Tanh", "Sigmoid", "Gelu"]
     body = " ".join(f"y{name} = {name}(x)" for name in names)
+    body += " u = Mul(x, one) s = Sigmoid(u) ySilu = Mul(s, u)"
+    names.append("Silu")
     outputs = ", ".join(f"y{name}" for name in names)
-    model = graph(f"(float[1,4001] x) => ({outputs}, z) {{ {body} z = MatMul(x, w) }}", w=(4001, 2))
+    model = graph(
+        f"(float[1,4001] x) => ({outputs}, z) {{ {body} z = MatMul(x, w) }}", w=(4001, 2), one=1.0
+    )
     sizes = np.concatenate([np.linspace(0, 9, 1500), np.geomspace(1e-6, 1e4, 500)])
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype(np.float32)[None]
     got = sessions(quantized(model) if int8 else model)[0].run({"x": x})

@@ -75,7 +75,7 @@ class _Steps:
             starts = [self.key(head, key + k) for k in range(count)]
             for channel in kernel.loop(0, self.op.key.width):
                 queries = self._vectors(self.channels, channel, vectors)
-                sums.add([start + channel * 4 for start in starts], queries)
+                sums.add(([start + channel * 4 for start in starts], queries))
             sums.save(self._at(self.scores, key, 0), self.block)
             for _, column, x in sums.values():
                 top = highest[column // self.lanes]
@@ -100,7 +100,7 @@ class _Steps:
             for key in kernel.loop(0, self.op.key.taps):
                 start = self.value(head, key) + channel * 4
                 powers = self._vectors(self.scores, key, len(shares))
-                sums.add([start + 4 * n for n in range(count)], powers)
+                sums.add(([start + 4 * n for n in range(count)], powers))
             for n, column, x in sums.values():
                 place = self._at(self.channels, channel + n, column)
                 kernel.store(place, x * shares[column // self.lanes])

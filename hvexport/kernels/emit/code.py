@@ -14,6 +14,7 @@ from typing import Literal
 
 Element = Literal["float", "i1", "i8", "i16", "i32", "i64", "ptr"]
 BYTES: dict[Element, int] = {"float": 4, "i8": 1, "i16": 2, "i32": 4, "i64": 8}
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,9 +157,10 @@ class Code:
     def store(self, address: Value, value: Value) -> None:
         self._lines.append(f"store {value}, {address}, align 1")
 
-    def prefetch(self, address: Value) -> None:
+    def prefetch(self, address: Value, size: int = 1) -> None:
         """Into the second-level cache. An invalid address is harmless."""
-        self._lines.append(f"call void @llvm.prefetch({address}, i32 0, i32 2, i32 1)")
+        for line in range(0, size, _CACHE_LINE):
+            self._lines.append(f"call void @llvm.prefetch({address + line}, i32 0, i32 2, i32 1)")
 
     def call(self, intrinsic: str, element: Element, lanes: int, *arguments: Value) -> Value:
         listed = ", ".join(map(str, arguments))

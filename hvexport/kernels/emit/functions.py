@@ -17,7 +17,7 @@ from hvexport.runtime.tensor_spec import Array
 
 LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23  # adding this rounds a float to a whole number, held in its lowest bits
-_TAIL_END, _FAST_GELU_END = 6.0, 3.4
+_TAIL_END, _FAST_GELU_END, _FAST_SILU_END = 6.0, 3.4, 9.0
 _NEAR_ZERO = 0.05
 
 
@@ -46,6 +46,16 @@ class Functions:
 
     def sigmoid(self, x: Value) -> Value:
         return 1 / (self.exp2((x * -LOG2_E).maximum(-125).minimum(125)) + 1)
+
+    def silu(self, x: Value) -> Value:
+        if not self.fast:
+            return x * self.sigmoid(x)
+        near, (above, below) = (
+            x.maximum(-_FAST_SILU_END).minimum(_FAST_SILU_END),
+            _fast_silu_terms(),
+        )
+        square = near * near
+        return x * (near * _polynomial(square, above) / _polynomial(square, below) + 0.5)
 
     def tanh(self, x: Value) -> Value:
         series = x * _polynomial(x * x, (1, -1 / 3, 2 / 15))
@@ -119,3 +129,14 @@ def _fast_gelu_terms() -> tuple[float, ...]:
     y, weights = (special.ndtr(x) - 0.5) / x, x * np.maximum(x, 1)
     y[-1], weights[-1] = 0.5 / x[-1], 1e5
     return _fit(x * x, y, 5, weights)
+
+
+@cache
+def _fast_silu_terms() -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """A numerator and a denominator, in x², whose ratio is `(sigmoid(x) - 0.5) / x`."""
+    x = np.linspace(1e-3, _FAST_SILU_END, 400)
+    y, weights = (special.expit(x) - 0.5) / x, x * np.maximum(x, 1) / (1 + x * x / 8)
+    y[-1], weights[-1] = 0.5 / x[-1], 1e5
+    columns = np.stack([x**0, x**2, -y * x**2, -y * x**4], 1) * weights[:, None]
+    a, b, c, d = np.linalg.lstsq(columns, y * weights, rcond=None)[0].tolist()
+    return (a, b), (1.0, c, d)

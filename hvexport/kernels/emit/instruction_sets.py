@@ -1,12 +1,16 @@
 """All that differs between CPUs: a row of this table, and its 8-bit dot product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from hvexport.kernels.emit.code import Value
 
-DotProduct = Callable[[Value, Value, Value], Value]
-"""To each 32-bit lane of the sums, adds the products of four activations and four weights."""
+Steps = Sequence[tuple[Value, Value]]
+"""For each step, four activations and four weights in each 32-bit lane."""
+DotProduct = Callable[[Value, Steps], Value]
+"""Adds the products of the steps to the 32-bit sums."""
 
 
 @dataclass(frozen=True)
@@ -25,30 +29,31 @@ class InstructionSet:
     """The registers that `dot` needs for itself."""
     signed_activations: bool = False
     """Whether `dot` takes signed activations, which are then stored less 128."""
+    joins_steps: bool = False
+    """Whether `dot` is faster on two steps at once, which it adds in 16 bits."""
 
 
-def _pmaddubsw(sums: Value, activations: Value, weights: Value) -> Value:
-    """The 16-bit sums cannot saturate, because rounding bounds each pair of weights."""
-    code = sums.code
-    pairs = code.call("llvm.x86.avx2.pmadd.ub.sw", "i16", 16, activations, weights)
-    return sums + code.call("llvm.x86.avx2.pmadd.wd", "i32", 8, pairs, pairs.like(1))
+def _pmaddubsw(sums: Value, steps: Steps) -> Value:
+    """The 16-bit sums cannot overflow, because rounding bounds the weights that share one."""
+    call = sums.code.call
+    pairs = reduce(add, (call("llvm.x86.avx2.pmadd.ub.sw", "i16", 16, *step) for step in steps))
+    return sums + call("llvm.x86.avx2.pmadd.wd", "i32", 8, pairs, pairs.like(1))
 
 
-def _vpdpbusd(sums: Value, activations: Value, weights: Value) -> Value:
+def _vpdpbusd(sums: Value, steps: Steps) -> Value:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * sums.lanes}"  # with AVX-VNNI too
-    return sums.code.call(name, "i32", sums.lanes, sums, activations, weights)
+    return sums.code.call(name, "i32", sums.lanes, sums, *steps[0])
 
 
-def _smull(sums: Value, activations: Value, weights: Value) -> Value:
-    code = sums.code
-    products = activations.convert("sext", "i16") * weights.convert("sext", "i16")
+def _smull(sums: Value, steps: Steps) -> Value:
+    products = reduce(add, (x.convert("sext", "i16") * w.convert("sext", "i16") for x, w in steps))
     low, high = products.shuffle(range(8)), products.shuffle(range(8, 16))
-    pairs = code.call("llvm.aarch64.neon.addp", "i16", 8, low, high)
-    return sums + code.call("llvm.aarch64.neon.saddlp", "i32", 4, pairs)
+    pairs = sums.code.call("llvm.aarch64.neon.addp", "i16", 8, low, high)
+    return sums + sums.code.call("llvm.aarch64.neon.saddlp", "i32", 4, pairs)
 
 
-def _sdot(sums: Value, activations: Value, weights: Value) -> Value:
-    return sums.code.call("llvm.aarch64.neon.sdot", "i32", 4, sums, weights, activations)
+def _sdot(sums: Value, steps: Steps) -> Value:
+    return sums.code.call("llvm.aarch64.neon.sdot", "i32", 4, sums, *steps[0][::-1])
 
 
 _AVX2 = "+avx2,+fma"
@@ -57,8 +62,8 @@ _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
 INSTRUCTION_SETS = (
     InstructionSet("avx512_vnni", "x86-64", _AVX512, 16, 32, 4, _vpdpbusd),
     InstructionSet("avx_vnni", "x86-64", f"{_AVX2},+avxvnni", 8, 16, 2, _vpdpbusd),
-    InstructionSet("avx2", "x86-64", _AVX2, 8, 16, 2, _pmaddubsw, dot_registers=2),
+    InstructionSet("avx2", "x86-64", _AVX2, 8, 16, 2, _pmaddubsw, 2, joins_steps=True),
     InstructionSet("neon_dot", "aarch64", "+neon,+dotprod", 4, 32, 4, _sdot, 4, True),
-    InstructionSet("neon", "aarch64", "+neon", 4, 32, 4, _smull, 8, True),
+    InstructionSet("neon", "aarch64", "+neon", 4, 32, 4, _smull, 6, True, joins_steps=True),
 )
 """Fastest first, within each architecture."""

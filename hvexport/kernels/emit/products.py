@@ -10,6 +10,7 @@ from hvexport.kernels.emit.epilogue import Epilogue
 from hvexport.kernels.emit.kernel import Kernel
 from hvexport.kernels.program import BatchedProduct, Product
 from hvexport.kernels.schedule import COLUMN_UNIT, FEWEST_PRODUCT_ROWS
+from hvexport.quantize.rounding import PAIR_LIMIT, largest_sums_of_four
 from hvexport.runtime.tensor_spec import Array
 
 PANEL = 16
@@ -31,18 +32,18 @@ class Accumulators:
     ) -> "Accumulators":
         return cls(kernel, [[kernel.number(0, element, kernel.isa.lanes)] * vectors] * rows)
 
-    def add(self, left: Sequence[Value], right: Sequence[Value]) -> None:
-        """One step: the value at each row's address in `left`, times each vector in `right`."""
-        kernel = self._kernel
-        for address, sums in zip(left, self._sums, strict=True):
-            x = kernel.broadcast(address, self._element, kernel.isa.lanes)
-            for total, w in zip(sums, right, strict=True):
-                if self._element == "float":
-                    total.value += x * w
+    def add(self, *steps: tuple[Sequence[Value], Sequence[Value]]) -> None:
+        """A step multiplies the value at each row's address by each of the vectors."""
+        kernel, element = self._kernel, self._element
+        for row, sums in enumerate(self._sums):
+            left = [kernel.broadcast(rows[row], element, kernel.isa.lanes) for rows, _ in steps]
+            for column, total in enumerate(sums):
+                pairs = [(x, vectors[column]) for x, (_, vectors) in zip(left, steps, strict=True)]
+                if element == "float":
+                    total.value = sum((x * w for x, w in pairs), total.value)
                 else:
-                    total.value = kernel.isa.dot(
-                        total.value, x.reinterpret("i8"), w.reinterpret("i8")
-                    )
+                    in_bytes = [(x.reinterpret("i8"), w.reinterpret("i8")) for x, w in pairs]
+                    total.value = kernel.isa.dot(total.value, in_bytes)
 
     def values(self) -> Iterator[tuple[int, int, Value]]:
         """Each row, first column and vector of sums, as floats."""
@@ -60,9 +61,13 @@ class Accumulators:
             self._kernel.store(buffer + (row * stride + column) * 4, x)
 
 
-def block_rows(kernel: Kernel, vectors: int, element: Element = "float") -> int:
-    """As many as leave registers for one step's operands."""
-    spare = kernel.isa.registers - vectors - 1 - (element != "float") * kernel.isa.dot_registers
+def block_rows(kernel: Kernel, vectors: int, element: Element = "float", steps: int = 1) -> int:
+    """As many as leave registers for the operands of the steps that are added at once."""
+    spare = (
+        kernel.isa.registers
+        - (vectors + 1) * steps
+        - (element != "float") * kernel.isa.dot_registers
+    )
     return min(spare // vectors, FEWEST_PRODUCT_ROWS)
 
 
@@ -73,6 +78,7 @@ def product(kernel: Kernel, op: Product) -> None:
     firsts = [0, *accumulate(n * piece.taps for n, piece in zip(steps, op.pieces, strict=True))]
     weights, panel_bytes = kernel.constant(_packed(op)), firsts[-1] * PANEL * _STEP_BYTES
     addresses, epilogue = list(map(kernel.address, op.pieces)), _epilogue(kernel, op)
+    joined = 2 if isa.joins_steps and _can_join_steps(op) else 1
     block = isa.block_vectors * isa.lanes
     stride = max(block, epilogue.lanes)
     rows: tuple[Index, Index] = (kernel.begin, kernel.end) if by_rows else (0, op.rows)
@@ -82,24 +88,33 @@ def product(kernel: Kernel, op: Product) -> None:
         sums = Accumulators.zeros(kernel, count, vectors, element)
         places = [divmod(index * isa.lanes, PANEL) for index in range(vectors)]
         offsets = [panel * panel_bytes + lane * _STEP_BYTES for panel, lane in places]
+
+        def operands(starts: list[Value], step: Index, w: Value) -> tuple[list[Value], list[Value]]:
+            right = [kernel.load(w + offset, element, isa.lanes) for offset in offsets]
+            return [start + step * _STEP_BYTES for start in starts], right
+
         for piece, address, first, length in zip(op.pieces, addresses, firsts, steps, strict=False):
             for tap in kernel.loop(0, piece.taps):
                 starts = [address(row + n, tap) for n in range(count)]
-                for step in kernel.loop(0, length, unroll=3):
+                for step in kernel.loop(0, length, joined, unroll=3):
                     w = weights + column * (panel_bytes // PANEL)
                     w += (tap * length + step + first) * (PANEL * _STEP_BYTES)
                     if op.weight.nbytes >= _PREFETCHED_WEIGHT_BYTES:
-                        for panel in range(block // PANEL):
-                            kernel.prefetch(w + (block // PANEL + panel) * panel_bytes)
-                    right = [kernel.load(w + offset, element, isa.lanes) for offset in offsets]
-                    sums.add([start + step * _STEP_BYTES for start in starts], right)
+                        for panel in range(block // PANEL, 2 * block // PANEL):  # of the next block
+                            kernel.prefetch(w + panel * panel_bytes, joined * PANEL * _STEP_BYTES)
+                    sums.add(
+                        *(
+                            operands(starts, step + n, w + n * PANEL * _STEP_BYTES)
+                            for n in range(joined)
+                        )
+                    )
         return sums
 
     for first, width in _column_spans(kernel, op.width, stride):
         for column, columns in kernel.spans(width, block):
             vectors = -(-columns // isa.lanes)
             for row, count in _row_blocks(
-                kernel, rows, op.rows, block_rows(kernel, vectors, element)
+                kernel, rows, op.rows, block_rows(kernel, vectors, element, joined)
             ):
                 sums = multiply(row, count, first + column, vectors)
                 sums.save(buffer + ((row - rows[0]) * stride + column) * 4, stride)
@@ -122,7 +137,7 @@ def batched_product(kernel: Kernel, op: BatchedProduct) -> None:
             for step in kernel.loop(0, op.left.width):
                 w = right(matrix, step) + first * 4
                 vectors = [kernel.load(w + 4 * n, "float", lanes) for n, lanes in parts]
-                sums.add([x + step * 4 for x in starts], [x.resized(isa.lanes) for x in vectors])
+                sums.add(([x + step * 4 for x in starts], [x.resized(isa.lanes) for x in vectors]))
             sums.save(buffer, block)
             epilogue.store_block((row, stop), first, width, buffer, block)
         counter.value = stop
@@ -159,6 +174,13 @@ def _row_blocks(
     yield from ((row, most) for row in kernel.loop(begin, middle, most))
     for row in kernel.loop(middle, end, most - 1):
         yield kernel.index(row).minimum(end - (most - 1)), most - 1
+
+
+def _can_join_steps(op: Product) -> bool:
+    """Whether no input can overflow a 16-bit sum over two steps."""
+    if op.scale is None or any(piece.width % 8 for piece in op.pieces):
+        return False
+    return bool(largest_sums_of_four(op.weight.T.astype(np.int16)).max() <= PAIR_LIMIT)
 
 
 def _epilogue(kernel: Kernel, op: Product) -> Epilogue:

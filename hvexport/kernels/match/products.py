@@ -158,7 +158,7 @@ def _product(builder: Builder, pieces: list[Rows], matrix: Array, weights: Weigh
     """`matrix` is (outputs, inputs), with the inputs in the pieces' order."""
     scale = weights.scale
     if scale is not None:
-        matrix, scale = _without_saturation(matrix, scale, pieces, weights.values)
+        matrix, scale = _without_saturation(matrix, scale, pieces)
     product = Product(
         rows=len(pieces[0].starts),
         width=len(matrix),
@@ -171,9 +171,7 @@ def _product(builder: Builder, pieces: list[Rows], matrix: Array, weights: Weigh
     return builder.add(product)
 
 
-def _without_saturation(
-    matrix: Array, scale: Array, pieces: list[Rows], given: Array
-) -> tuple[Array, Array]:
+def _without_saturation(matrix: Array, scale: Array, pieces: list[Rows]) -> tuple[Array, Array]:
     """Rounding bounded each pair of weights, but the pieces may pair them differently."""
     ends = np.cumsum([piece.taps * piece.width for piece in pieces])[:-1]
     runs = [
@@ -181,10 +179,6 @@ def _without_saturation(
         for part, piece in zip(np.split(matrix, ends, 1), pieces, strict=True)
     ]
     sums = np.max([largest_pair_sums(run) for run in runs], 0)
-    if (
-        largest_pair_sums(given.astype(np.int32)) > PAIR_LIMIT
-    ).mean() > 0.25 or sums.max() <= PAIR_LIMIT:
-        return matrix, scale  # in the first case they were never bounded: --this-cpu-only
     shrink = np.where(sums > PAIR_LIMIT, sums / (PAIR_LIMIT - 1), 1)
     return np.rint(matrix / shrink[:, None]).astype(np.int8), (scale * shrink).astype(np.float32)
 

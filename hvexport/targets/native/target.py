@@ -34,7 +34,7 @@ def _saving(point: QuantizationPoint, encoding: Encoding) -> float:
 
 class Native(Target):
     name = "native"
-    cost_model = CostModel(_saving, depthwise=False)
+    cost_model = CostModel(_saving, depthwise=False, sums_fours=True)
     precisions = ("fp32", "int8")
     is_optional = True
     export_note = "no kernels were compiled: `hvexport build --target native` compiles them"
