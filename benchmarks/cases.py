@@ -30,6 +30,7 @@ HEADLINE = {
     "hat-net-tiny": Case("hat-net-tiny", "flowers"),
     "swin-t": Case("timm:swin_tiny_patch4_window7_224.ms_in1k"),
     "efficientnet-b0": Case("timm:efficientnet_b0.ra_in1k"),
+    "convnext-t": Case("timm:convnext_tiny.fb_in1k"),
 }
 UNTRAINED = {"untrained": True}
 WIDER = {

@@ -19,7 +19,7 @@ def row(model):
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder, "bundle")
         built = hvexport.build(
-            model, bundle, untrained=True, target="tensorrt", precision=PRECISIONS
+            model, bundle, untrained=True, targets="tensorrt", precision=PRECISIONS
         )
         sizes = [(bundle / item.files[1]).stat().st_size / 1e6 for item in built.manifest.kept]
     cells = [model, *(f"{size:.0f}" for size in sizes)]

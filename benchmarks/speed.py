@@ -2,7 +2,8 @@
 
     python benchmarks/speed.py DATA [CASE...]
 
-The comparison is with the fastest stock file on the same runtime that is within the budget.
+The comparison is with the fastest stock file on the same runtime that is within the budget. The
+native target is compared with the fastest on either runtime.
 """
 
 import argparse
@@ -17,7 +18,8 @@ from pathlib import Path
 import numpy as np
 from cases import CASES, HEADLINE, WIDER, markdown
 
-TARGETS = ("onnxruntime", "openvino")
+RUNTIMES = ("onnxruntime", "openvino")
+TARGETS = (*RUNTIMES, "native")
 SHORTLISTED = 3
 SIDE = 1024
 
@@ -45,7 +47,7 @@ def closest(times, ours, peers):
     return min(ratios.items(), key=lambda item: item[1])
 
 
-def measure(name, data, work, seconds):
+def measure(name, data, work, seconds, targets):
     import onnx_ir as ir
     from stock import StockTools
 
@@ -62,9 +64,8 @@ def measure(name, data, work, seconds):
     case, folder = CASES[name], work / name
     options, images = case.model_options(data), case.folders(data)
     start = time.perf_counter()
-    bundle = Bundle(
-        hvexport.build(case.model, folder / "bundle", threads=case.threads, **options, **images)
-    )
+    settings = {"targets": targets, "threads": case.threads, **options, **images}
+    bundle = Bundle(hvexport.build(case.model, folder / "bundle", **settings))
     build_seconds, manifest = time.perf_counter() - start, bundle.manifest
     with open_source(case.model, ModelOptions(**options)) as source:
         calibration, val = (
@@ -103,7 +104,7 @@ def measure(name, data, work, seconds):
             return known[key]
 
         candidates = {}
-        for target in TARGETS:
+        for target in RUNTIMES:
             ranked = sorted(
                 (k for k in stock if k[0] == target), key=lambda k: min(screening[k].round_ms)
             )
@@ -111,6 +112,7 @@ def measure(name, data, work, seconds):
             keys = [key for key, _ in zip(passing, range(SHORTLISTED), strict=False)]
             keys += [key for key in ranked if stock[key][0]][:2]
             candidates |= {key: calls[key] for key in keys}
+        for target in targets:
             ours = hvexport.load(bundle.folder, target=target, threads=case.threads)
             exact = next(c for c in bundle.candidates([target]) if c.name == "fp32")
             candidates[target, "ours"] = partial(ours, *inputs)
@@ -122,8 +124,9 @@ def measure(name, data, work, seconds):
     infer_shapes(portable)
     result = {"build_s": build_seconds}
     result["floor_ms"] = total_macs(portable.graph) / peak_rate(case.threads)
-    for target in TARGETS:
-        peers = [key for key in times if key in stock and key[0] == target]
+    for target in targets:
+        rivals = [target] if target in RUNTIMES else RUNTIMES
+        peers = [key for key in times if key in stock and key[0] in rivals]
         best, speedup = closest(times, (target, "ours"), peers)
         exact_peers = [key for key in peers if stock[key][0]]
         chosen = next(c for c in bundle.candidates([target]) if manifest.is_selected(c))
@@ -131,7 +134,7 @@ def measure(name, data, work, seconds):
             "ms": times[target, "ours"].p50_ms,
             "precision": chosen.shown_precision,
             "error": chosen.accuracy.error,
-            "stock": best[1],
+            "stock": "/".join(best),
             "stock_ms": times[best].p50_ms,
             "speedup": speedup,
             "fp32_speedup": closest(times, (target, "ours in fp32"), exact_peers)[1],
@@ -139,9 +142,9 @@ def measure(name, data, work, seconds):
     return result
 
 
-def table(results):
+def table(results, targets):
     rows = []
-    for target in TARGETS:
+    for target in targets:
         for name, result in results.items():
             own = result[target]
             rows.append(
@@ -157,7 +160,7 @@ def table(results):
     headings = ["model", "runtime", "hvexport ms", "best stock ms", "speed-up", "FP32 against FP32"]
     text = markdown([*headings, "over the floor", "logit error"], rows)
     references = [results[name] for name in list(HEADLINE)[:3] if name in results]
-    for target in TARGETS if len(references) == 3 else ():
+    for target in targets if len(references) == 3 else ():
         mean = statistics.geometric_mean(r[target]["speedup"] for r in references)
         text += f"\n\nGeometric mean of the three reference models on {target}: {mean:.2f}x"
     return text
@@ -171,18 +174,21 @@ def main():
     )
     parser.add_argument("--work", type=Path, default=Path("out/speed"))
     parser.add_argument("--seconds", type=float, default=30, help="of the final benchmark")
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
     parser.add_argument("--alone", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     names = list(WIDER) if args.cases == ["wider"] else args.cases
     for name in names:
         if args.alone:
-            result = measure(name, args.data, args.work, args.seconds)
+            result = measure(name, args.data, args.work, args.seconds, args.targets)
             (args.work / f"{name}.json").write_text(json.dumps(result))
         else:
             settings = ["--work", args.work, "--seconds", str(args.seconds), "--alone"]
+            settings += ["--targets", *args.targets]
             subprocess.run([sys.executable, __file__, args.data, name, *settings], check=True)
     if not args.alone:
-        print(table({name: json.loads((args.work / f"{name}.json").read_text()) for name in names}))
+        results = {name: json.loads((args.work / f"{name}.json").read_text()) for name in names}
+        print(table(results, args.targets))
 
 
 if __name__ == "__main__":

@@ -67,9 +67,11 @@ class StockTools:
 
     def _recipes(self):
         transformer = partial(self._nncf, model_type=nncf.ModelType.TRANSFORMER)
-        expert = nncf.AdvancedQuantizationParameters(
-            smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
-            overflow_fix=nncf.OverflowFix.DISABLE,
+        tuned, seven_bit = (
+            nncf.AdvancedQuantizationParameters(
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1), overflow_fix=fix
+            )
+            for fix in (nncf.OverflowFix.DISABLE, nncf.OverflowFix.ENABLE)
         )
         return {
             "export.onnx": self._export,
@@ -86,7 +88,10 @@ class StockTools:
             "convert.xml": self._convert,
             "nncf-int8.xml": self._nncf,
             "nncf-int8-transformer.xml": transformer,
-            "nncf-int8-tuned.xml": partial(transformer, advanced_parameters=expert),
+            "nncf-int8-tuned.xml": partial(transformer, advanced_parameters=tuned),
+            # Without VNNI, 8-bit weights can saturate and miss the budget.
+            "nncf-int8-7-bit.xml": partial(transformer, advanced_parameters=seven_bit),
+            "dynamic-int8-7-bit.onnx": partial(self._dynamic, per_channel=True, reduce_range=True),
         }
 
     @property
@@ -111,10 +116,10 @@ class StockTools:
     def _static(self, file, **options):
         ort_quantization.quantize_static(self.exported, file, _Reader(self.batches), **options)
 
-    def _dynamic(self, file, per_channel):
+    def _dynamic(self, file, **options):
         model = onnx.load(self.exported)
         model.graph.ClearField("value_info")
-        ort_quantization.quantize_dynamic(model, file, ["MatMul"], per_channel=per_channel)
+        ort_quantization.quantize_dynamic(model, file, ["MatMul"], **options)
 
     def _convert(self, file):
         shape = [-1 if self._is_dynamic else len(self.example), *self.example.shape[1:]]

@@ -12,6 +12,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,18 +30,32 @@ TORCHVISION = "swin_t swin_v2_t maxvit_t convnext_tiny"
 MODELS = [f"timm:{name}" for name in TIMM.split()] + [
     f"torchvision.models:{name}" for name in TORCHVISION.split()
 ]
-COLUMNS = ("model", "nodes", "transposes", "rank", "ONNX Runtime", "OpenVINO", "TensorRT", "result")
+COLUMNS = (
+    "model",
+    "nodes",
+    "transposes",
+    "rank",
+    "ONNX Runtime",
+    "OpenVINO",
+    "native",
+    "TensorRT",
+    "result",
+)
 SILENT = "SILENT ERROR"
 
 
 def measure(name: str, batch: str, tensorrt: bool) -> dict[str, Any]:
+    import onnx_ir as ir
+
     from hvexport import HvexportError, export_onnx
+    from hvexport.graph.temporary_model import TemporaryModel
     from hvexport.options.model import ModelOptions
     from hvexport.runtime.backends.registry import open_session
     from hvexport.runtime.backends.tensorrt.engine import build_engine
     from hvexport.runtime.tasks.budget import Budget
     from hvexport.runtime.tasks.comparison import compare_outputs
     from hvexport.sources.source import open_source
+    from hvexport.targets.registry import TARGETS
 
     options: dict[str, Any] = {"untrained": True, "batch": batch}
     with tempfile.TemporaryDirectory() as folder:
@@ -59,8 +74,18 @@ def measure(name: str, batch: str, tensorrt: bool) -> dict[str, Any]:
         with open_source(name, ModelOptions(**options)) as source:
             feeds = source.sample(1234, batch=3 if batch == "dynamic" else None)
             expected = source.run(feeds)
-        for target, column in (("onnxruntime", "ONNX Runtime"), ("openvino", "OpenVINO")):
-            got = open_session(target, result.path).run(feeds)
+        sessions = {
+            column: partial(open_session, target, result.path)
+            for target, column in (("onnxruntime", "ONNX Runtime"), ("openvino", "OpenVINO"))
+        }
+        native, model = TARGETS["native"], ir.load(result.path)
+        if gap := native.not_covered(model):
+            row["native"] = f"not covered: {gap}"
+        else:
+            saved = TemporaryModel(model, Path(folder))
+            sessions["native"] = partial(native.open_for_tuning, saved, None, {}, timed=False)
+        for column, opened in sessions.items():
+            got = opened().run(feeds)
             accuracy = compare_outputs(got, expected, "fp32", Budget(), source.task)
             row[column] = f"{accuracy.error:.1e}"
             if not accuracy.passed:

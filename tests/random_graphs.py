@@ -117,7 +117,7 @@ class Program:
         x = self.emit("Pad", x, pads, mode=self.random.choice(["constant", "edge"]))
         return x, [n + (index == axis) for index, n in enumerate(shape)]
 
-    def on_map(self, x, shape):
+    def on_feature_map(self, x, shape):
         if len(shape) != 3:
             x, shape = self.reshape(x, shape, 3)
         channels, height, width = shape
@@ -168,7 +168,17 @@ class Program:
 
 _STEPS = [
     *("reshape", "reshape", "transpose", "transpose", "activation", "affine", "affine", "linear"),
-    *("norm", "softmax", "gate", "residual", "roll", "select", "pad", "on_map", "attention"),
+    *(
+        "norm",
+        "softmax",
+        "gate",
+        "residual",
+        "roll",
+        "select",
+        "pad",
+        "on_feature_map",
+        "attention",
+    ),
 ]
 
 

@@ -55,7 +55,7 @@ def benchmark(
     separately = bool(unoptimized) and staging.path(PORTABLE).stat().st_size > _LARGEST_FOR_ONE_RUN
     if not (calls := calls_of(ran if separately else unoptimized + ran)):
         return Timings()
-    if portable.source.module is not None and not portable.captured.keeps_batch:
+    if portable.source.module is not None and not portable.captured.has_bare_squeeze:
         calls[_SOURCE] = partial(portable.source.run, floats)
     log.info("timing")
     busy = is_busy(threads)

@@ -20,27 +20,27 @@ from hvexport.targets.registry import TARGETS
 
 
 @dataclass(frozen=True)
-class Made:
+class CandidateResults:
     candidates: list[Candidate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def __add__(self, other: "Made") -> "Made":
-        return Made(self.candidates + other.candidates, self.notes + other.notes)
+    def __add__(self, other: "CandidateResults") -> "CandidateResults":
+        return CandidateResults(self.candidates + other.candidates, self.notes + other.notes)
 
 
 def make_unoptimized(
     lowering: Lowering, plan: Plan, input_format: InputFormat, staging: Staging
-) -> Made:
+) -> CandidateResults:
     """Compiles the unoptimized export for each target that times it for comparison."""
     candidates = []
     for target in (target for target in plan.precisions if target.times_unoptimized):
         if (variant := lowering.variant(target, "fp32", {GRAPH: UNOPTIMIZED})) is None:
             wrong = f"the unoptimized export is wrong, so it was not timed: {lowering.unoptimized}"
-            return Made(notes=[wrong])
+            return CandidateResults(notes=[wrong])
         (own,) = _compile(UNOPTIMIZED, variant, lowering.options, input_format, staging).candidates
         reason = own.rejected or "it is only timed, for comparison"
         candidates.append(replace(own, role="unoptimized", rejected=reason))
-    return Made(candidates)
+    return CandidateResults(candidates)
 
 
 def make_candidates(
@@ -49,20 +49,20 @@ def make_candidates(
     recorded: Tuning,
     input_format: InputFormat,
     staging: Staging,
-) -> Made:
-    made, tuner, options = Made(), Tuner(lowering, recorded), lowering.options
+) -> CandidateResults:
+    made, tuner, options = CandidateResults(), Tuner(lowering, recorded), lowering.options
     for request in requests:
         if variant := tuner.choose(request):
             made += _compile(request.precision, variant, options, input_format, staging)
         elif request.precision in options.named_precisions:
             name = lowering.portable.source.name
             raise InputError(f"{name} has no layer large enough for {request.precision}")
-    return made + Made(notes=tuner.notes)
+    return made + CandidateResults(notes=tuner.notes)
 
 
 def _compile(
     name: str, variant: Variant, options: BuildOptions, input_format: InputFormat, staging: Staging
-) -> Made:
+) -> CandidateResults:
     """If the runtime cannot compile the model, the candidate is rejected and nothing is raised."""
     model, notes = variant.model, []
     if input_format.frames:
@@ -77,13 +77,13 @@ def _compile(
             model, variant.precision, staging.path(candidate.key), options
         )
     except SessionError as error:
-        return Made([replace(candidate, rejected=str(error))], notes)
+        return CandidateResults([replace(candidate, rejected=str(error))], notes)
     release_memory()
     candidate.files = [file.relative_to(staging.folder).as_posix() for file in compiled.files]
     candidate.roles = list(compiled.files.values())
     candidate.settings = candidate.settings if compiled.settings is None else compiled.settings
     candidate.checked = "run" if compiled.can_run_here else "simulated"
-    return Made([candidate], notes + compiled.notes)
+    return CandidateResults([candidate], notes + compiled.notes)
 
 
 def open_candidate(

@@ -6,7 +6,7 @@ from typing import Any
 
 from hvexport.build.benchmark import benchmark
 from hvexport.build.calibration import calibrate_model, save_table
-from hvexport.build.candidates import Made, make_candidates, make_unoptimized
+from hvexport.build.candidates import CandidateResults, make_candidates, make_unoptimized
 from hvexport.build.datasets import open_datasets
 from hvexport.build.manifest import describe_build, save_portable
 from hvexport.build.plan import Plan, covered_targets, plan_candidates
@@ -83,7 +83,7 @@ def _fill_bundle(
     if plan.int8:
         calibration, notes = calibrate_model(portable, datasets, options)
         quantizing = lowering.with_calibration(calibration)
-        made += Made(notes=notes) + make_candidates(
+        made += CandidateResults(notes=notes) + make_candidates(
             quantizing, plan.int8, recorded, input_format, staging
         )
         calibration.drop_statistics()

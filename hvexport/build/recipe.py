@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from hvexport.data.labels import lists_names
+from hvexport.data.labels import is_name_list
 from hvexport.options.build import BuildOptions
 from hvexport.options.declaration import (
     PATH,
@@ -140,7 +140,7 @@ def _value(recipe: Path, key: str, value: Any) -> Any:
             raise _unknown_key(name, key)
         return group_from(_TABLES[key], value, key)
     is_path = kind is PATH or (
-        kind is LABELS_KIND and isinstance(value, str) and not lists_names(value)
+        kind is LABELS_KIND and isinstance(value, str) and not is_name_list(value)
     )
     return _beside(recipe, value) if is_path else value
 

@@ -16,7 +16,7 @@ from hvexport.runtime.formats import BASELINE_FORMAT
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import from_json
 from hvexport.runtime.tasks.comparison import Comparison
-from hvexport.runtime.tasks.ties import settle_ties
+from hvexport.runtime.tasks.ties import resolve_ties
 from hvexport.runtime.tensor_spec import Feeds
 from hvexport.targets.base import GRAPH
 
@@ -172,7 +172,7 @@ class Tuner:
         for feeds, expected in self._examples[: -(-images // self._datasets.batch)]:
             got = session.run(feeds)
             if variant.precision == "fp32":
-                got = settle_ties(got, expected, feeds, reference, budget.fp32_error).outputs
+                got = resolve_ties(got, expected, feeds, reference, budget.fp32_error).outputs
             comparison.add(got, expected)
             outputs.append(got)
         used = comparison.budget_used(variant.precision, budget)

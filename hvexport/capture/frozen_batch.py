@@ -15,7 +15,7 @@ from hvexport.runtime.tensor_spec import Array
 BATCHES = (2, 3)  # not 1, which is a special case for broadcasting and squeezing
 
 
-def thaw(small: ir.Model, large: ir.Model) -> None:
+def make_batch_dynamic(small: ir.Model, large: ir.Model) -> None:
     """Makes the batch of `small` dynamic."""
     graph = small.graph
     pairs = list(zip(graph, large.graph, strict=False))

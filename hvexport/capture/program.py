@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from hvexport.capture.locations import SourceLocation, describe_frame, location_in, module_paths
 from hvexport.capture.module_state import attributes_restored
-from hvexport.capture.symbolic import respell
+from hvexport.capture.symbolic import simplify_call
 from hvexport.capture.torch_internals import (
     compile_condition,
     set_onnx_exporting_flag,
@@ -33,7 +33,7 @@ from hvexport.runtime.progress import log
 from hvexport.runtime.tensor_spec import Array
 from hvexport.sources.source import Source
 
-LOCATION = "hvexport.place"  # the key of a traced node's SourceLocation in its custom metadata
+LOCATION = "hvexport.location"  # the key of a traced node's SourceLocation in its custom metadata
 WRAPPED = "model"  # what the wrapper puts before each parameter's name
 _PROGRESS_SECONDS = 3
 _MOST_MINUTES = 10  # with a dynamic size, symbolic expressions can grow without bound
@@ -113,7 +113,9 @@ class _Watcher(TorchFunctionMode):
         known = len(self.guards)
         with annotate({LOCATION: location}):
             if len(self.sizes) > 1:  # more than the batch
-                func, args, kwargs = respell((func, args, kwargs or {}), [*self.sizes.values()])
+                func, args, kwargs = simplify_call(
+                    (func, args, kwargs or {}), [*self.sizes.values()]
+                )
             result = func(*args, **kwargs or {})
         self.guard_locations.update(dict.fromkeys(range(known, len(self.guards)), location))
         return result

@@ -25,7 +25,7 @@ _RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
 _PROBES = ((1, 1, 1), (2, 3, 5), (3, 11, 2))
 
 
-def respell(call: Invocation, inputs: Sequence[Any]) -> Invocation:
+def simplify_call(call: Invocation, inputs: Sequence[Any]) -> Invocation:
     """An equivalent call that keeps sizes symbolic and simple. `inputs` are the dynamic sizes."""
     func, args, kwargs = call
     if func is F.avg_pool2d and _pools_whole_map(args, kwargs):
@@ -78,7 +78,7 @@ def _inferred(x: torch.Tensor, given: Sequence[Any], inputs: Sequence[Any]) -> A
     return None
 
 
-def plain_views() -> AbstractContextManager[None]:
+def contiguous_views() -> AbstractContextManager[None]:
     """Makes a traced view of contiguous data keep the size expressions that were passed to it.
 
     PyTorch derives them from the old sizes, as quotients that it cannot reduce. For MixFormer,

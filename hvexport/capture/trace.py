@@ -14,7 +14,7 @@ from hvexport.capture.locations import explain
 from hvexport.capture.module_state import attributes_restored
 from hvexport.capture.onnx_file import read_onnx
 from hvexport.capture.program import Axes, Condition, Program, export, quiet
-from hvexport.capture.symbolic import plain_views
+from hvexport.capture.symbolic import contiguous_views
 from hvexport.capture.torch_internals import VALUE_READ_ERRORS
 from hvexport.capture.torchscript import trace_with_torchscript
 from hvexport.capture.translate import UntraceableError, fold_small_constants, translate
@@ -36,7 +36,9 @@ _SQUEEZE = torch.ops.aten.squeeze.default
 class Capture:
     model: ir.Model
     conditions: list[Condition] = field(default_factory=list)
-    keeps_batch: bool = False  # whether a bare squeeze() drops a batch of 1 in PyTorch but not here
+    has_bare_squeeze: bool = (
+        False  # whether a bare squeeze() drops a batch of 1 in PyTorch but not here
+    )
     notes: list[str] = field(default_factory=list)
 
 
@@ -46,9 +48,9 @@ def capture(source: Source, size: Size | None = None, images: Iterable[Feeds] = 
     if source.module is None:
         with quiet():
             model, squeezes = read_onnx(source, _dynamic_axes(source, dynamic))
-        return Capture(model, keeps_batch=squeezes)
+        return Capture(model, has_bare_squeeze=squeezes)
     try:
-        with quiet(), plain_views() if source.options.dynamic_size else nullcontext():
+        with quiet(), contiguous_views() if source.options.dynamic_size else nullcontext():
             if dynamic:
                 captured = _any_batch(source, size)
             elif source.batch == 1:
@@ -105,7 +107,7 @@ def _batch_of_one(source: Source, size: Size | None) -> Capture:
     direct: Capture | InputError
     try:
         direct = _fixed_batch(source, size)
-        if not direct.keeps_batch:
+        if not direct.has_bare_squeeze:
             return direct
     except InputError as error:
         if _runs(source):
@@ -115,13 +117,13 @@ def _batch_of_one(source: Source, size: Size | None) -> Capture:
         general = _any_batch(source, size)
     except InputError:
         general = None
-    if general is not None and general.keeps_batch:
+    if general is not None and general.has_bare_squeeze:
         _fix_batch(general.model)
         conditions = [c for c in general.conditions if "batch" not in c.axes]
         return replace(general, conditions=conditions)
     if isinstance(direct, InputError):
         raise direct
-    return replace(direct, keeps_batch=False)
+    return replace(direct, has_bare_squeeze=False)
 
 
 def _runs(source: Source) -> bool:
@@ -150,7 +152,7 @@ def _any_batch(source: Source, size: Size | None) -> Capture:
     except UntraceableError:
         pass  # code that needs a real integer may still trace at two fixed sizes
     small, large = (_fixed_batch(source, size, batch) for batch in frozen_batch.BATCHES)
-    frozen_batch.thaw(small.model, large.model)
+    frozen_batch.make_batch_dynamic(small.model, large.model)
     return replace(small, conditions=conditions + small.conditions)
 
 

@@ -55,7 +55,7 @@ class Samples(Sequence[Feeds]):
 
     items: tuple[Item, ...]
     labels_are_folders: bool = False
-    label_doubt: str | None = None
+    label_ambiguity: str | None = None
     """Why the labels are ambiguous. It is an error only where labels are needed."""
     one_hot_columns: Sequence[str] = ()
     unbatched: Sequence[str] = ()
@@ -109,8 +109,8 @@ class Samples(Sequence[Feeds]):
         labels = [item.label for item in self.items if item.label is not None]
         if not labels:
             return None
-        if self.label_doubt:
-            raise InputError(self.label_doubt)
+        if self.label_ambiguity:
+            raise InputError(self.label_ambiguity)
         strict = not self.labels_are_folders
         indices = class_indices(labels, classes, names, strict, self.one_hot_columns)
         if indices is not None and len(labels) < len(self):
@@ -174,7 +174,7 @@ def _from_path(
         if not files:
             raise InputError(f"{path} holds no images (JPEG, PNG...) and no .npy or .npz tensors")
         labels, doubt = folder_labels([f.relative_to(path).parts[:-1] for f in files], class_names)
-        samples = replace(samples, label_doubt=doubt and f"in {path}, {doubt}")
+        samples = replace(samples, label_ambiguity=doubt and f"in {path}, {doubt}")
     elif path.suffix.lower() in IMAGE_SUFFIXES + TENSOR_SUFFIXES:
         files, labels = [path], [None]
     else:

@@ -30,7 +30,7 @@ def read_lines(path: Path) -> list[str]:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
 
 
-def lists_names(given: str | Path) -> bool:
+def is_name_list(given: str | Path) -> bool:
     """Whether `given` is a list of names, such as `cat,dog`, and not a file's path."""
     files = (".txt", ".json", ".csv", ".names")
     return isinstance(given, str) and "," in given and not given.lower().endswith(files)
@@ -39,7 +39,7 @@ def lists_names(given: str | Path) -> bool:
 def read_class_names(given: str | Path) -> tuple[str, ...]:
     """Reads `cat,dog`, a file with one name per line, or a JSON list or index-name mapping."""
     path = Path(given)
-    if lists_names(given):
+    if is_name_list(given):
         names = str(given).split(",")
     elif path.suffix.lower() == ".json":
         names = _json_names(json.loads("\n".join(read_lines(path))))

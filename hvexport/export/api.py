@@ -112,7 +112,7 @@ def export_onnx(model: ModelName, output: Output, given: dict[str, Any]) -> Expo
         notes.append(
             "untrained: the file is good for measuring speed, but its outputs are meaningless"
         )
-    if portable.captured.keeps_batch:
+    if portable.captured.has_bare_squeeze:
         notes.append("squeeze() with no axis keeps the batch axis here, at batch 1 too")
     notes += [own.export_note for own in targets if own.export_note]
     inputs, outputs = (

@@ -10,7 +10,7 @@ from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.backends.session import Session, SessionError
 from hvexport.runtime.tasks.budget import Budget
 from hvexport.runtime.tasks.comparison import Comparison, compare_outputs
-from hvexport.runtime.tasks.ties import settle_ties
+from hvexport.runtime.tasks.ties import resolve_ties
 
 _MOST_TIED = 0.75
 
@@ -49,7 +49,7 @@ def check_session(target: str, session: Session, trials: Trials, budget: Budget)
                 if name in got and got[name].dtype != array.dtype:
                     failure = f"output {name} is {got[name].dtype}, not {array.dtype}"
                     return Parity(target, math.inf, failure, trial)
-            settled = settle_ties(
+            settled = resolve_ties(
                 got,
                 trial.expected,
                 trial.feeds,

@@ -13,7 +13,7 @@ from hvexport.data.dataset import Samples
 from hvexport.export.bisection import RewriteError, apply_pass, bisect_passes
 from hvexport.export.metadata import describe
 from hvexport.export.parity import Parity, check
-from hvexport.export.trial_sizes import size_step, unremarkable_size
+from hvexport.export.trial_sizes import size_step, unaligned_size
 from hvexport.export.trials import Trials, make_trials, real_inputs
 from hvexport.graph.files import file_bytes
 from hvexport.graph.shapes import infer_shapes
@@ -24,9 +24,9 @@ from hvexport.runtime.bundle.manifest import RewriteRecord
 from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.memory import release_memory
 from hvexport.runtime.progress import log
-from hvexport.runtime.records import write_whole
+from hvexport.runtime.records import write_atomically
 from hvexport.runtime.tasks.budget import Budget
-from hvexport.runtime.tasks.comparison import nothing_found
+from hvexport.runtime.tasks.comparison import empty_outputs_error
 from hvexport.runtime.tensor_spec import Array
 from hvexport.sources.sampling import Size
 from hvexport.sources.source import Source
@@ -96,7 +96,7 @@ def make_portable(
     if step is None or source.module is None:
         captured, trials = captured_at(None)
     else:
-        captured, trials = _better_trace(captured_at, unremarkable_size(source, step), budget)
+        captured, trials = _better_trace(captured_at, unaligned_size(source, step), budget)
     return _optimise(source, captured, trials, budget, runtimes, file, ())
 
 
@@ -149,7 +149,7 @@ def _optimise(
             continue
         errors = {result.target: result.error for result in results}
         if undecided := [name for result in results for name in result.undecided]:
-            raise nothing_found(
+            raise empty_outputs_error(
                 f"the output {undecided[0]} depends on near ties for every input tried"
             )
         before, after = GraphStatistics.of(captured.model), GraphStatistics.of(model)
@@ -169,7 +169,7 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="hvexport-") as folder:
         file = file or Path(folder, "model.onnx")
         release_memory()
-        write_whole(file, file_bytes(model))
+        write_atomically(file, file_bytes(model))
         for target in targets:
             release_memory()
             results.append(check(target, file, trials, budget))

@@ -32,7 +32,7 @@ def size_step(source: Source) -> Size:
         try:
             for size in sizes if step != (height, width) else sizes[:1]:
                 run_source(source, source.sample(0, size=size))
-            run_source(source, source.sample(0, size=unremarkable_size(source, step)))
+            run_source(source, source.sample(0, size=unaligned_size(source, step)))
         except InputError as error:
             refusal = error
         else:
@@ -40,7 +40,7 @@ def size_step(source: Source) -> Size:
     raise InputError(f"the size cannot be dynamic, since the model takes no other: {refusal}")
 
 
-def unremarkable_size(source: Source, step: Size) -> Size:
+def unaligned_size(source: Source, step: Size) -> Size:
     """A size that no window is likely to divide, so that a trace takes the branches that pad."""
     sides = zip(own_size(source), step, (37, 75), strict=True)
     height, width = (side + -(-more // unit) * unit for side, unit, more in sides)

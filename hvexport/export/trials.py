@@ -16,7 +16,7 @@ from hvexport.data.dataset import Samples
 from hvexport.export.trial_sizes import BATCHES, Sizes, cross_conditions, other_sizes
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tasks.base import Task
-from hvexport.runtime.tasks.comparison import nothing_found
+from hvexport.runtime.tasks.comparison import empty_outputs_error
 from hvexport.runtime.tensor_spec import Array, Feeds, Run
 from hvexport.sources.sampling import Size, flatten_image
 from hvexport.sources.source import Source
@@ -69,7 +69,7 @@ class Trials:
 def reference(source: Source, captured: Capture, feeds: Mapping[str, Array]) -> Feeds:
     """The source's outputs, with the batch axis kept where `squeeze()` would remove it."""
     batched = [spec.name for spec in source.inputs if spec.batched]
-    if not captured.keeps_batch or not batched or len(feeds[batched[0]]) != 1:
+    if not captured.has_bare_squeeze or not batched or len(feeds[batched[0]]) != 1:
         return run_source(source, dict(feeds))
     two, three = (
         run_source(source, {**feeds, **{name: feeds[name].repeat(copies, 0) for name in batched}})
@@ -177,5 +177,5 @@ def _require_informative_outputs(
     if found == _CONSTANT and not source.trained:
         return [f"{found} for every input tried, so the comparison says little"]
     if found:
-        raise nothing_found(f"{found} for every input tried")
+        raise empty_outputs_error(f"{found} for every input tried")
     return []

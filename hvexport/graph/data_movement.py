@@ -35,7 +35,7 @@ def is_data_movement(node: ir.Node) -> bool:
     return node.op_type in (*SHUFFLES, "Split", "Concat")
 
 
-def moved(node: ir.Node, arrays: Sequence[Array]) -> list[Array]:
+def evaluate_movement(node: ir.Node, arrays: Sequence[Array]) -> list[Array]:
     """Evaluates `node` in NumPy on `arrays`, which replace its data inputs at any batch size."""
     array, axis = arrays[0], attribute(node, "axis", 0)
     match node.op_type:
@@ -89,7 +89,7 @@ def spread(pattern: Array, value: ir.Value) -> Array:
 
 def carry(pattern: Array, node: ir.Node) -> Array:
     """Converts a pattern for the input of a Reshape or Transpose into one for its output."""
-    return compact(moved(node, [spread(pattern, operands(node)[0])])[0])
+    return compact(evaluate_movement(node, [spread(pattern, operands(node)[0])])[0])
 
 
 def carry_back(pattern: Array, node: ir.Node) -> Array:

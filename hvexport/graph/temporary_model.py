@@ -22,7 +22,7 @@ class TemporaryModel:
     def __init__(self, model: ir.Model, scratch: Path) -> None:
         folder = tempfile.mkdtemp(dir=scratch)
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        self.path = Path(folder, "draft.onnx")
+        self.path = Path(folder, "model.onnx")
         try:
             ir.save(model, self.path, None, "weights", _MIN_EXTERNAL_BYTES, alignment=64)
         except OSError as error:  # NumPy reports a short write without a cause

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from hvexport.kernels.emit.functions import Functions
 from hvexport.kernels.emit.instruction_sets import InstructionSet
 from hvexport.kernels.emit.module import emit_kernels, emit_tables
 from hvexport.kernels.fuse import fuse
@@ -29,7 +30,10 @@ def plan(model: ir.Model) -> tuple[list[Phase], Layout]:
 
 
 def compile_model(
-    model: ir.Model, instruction_sets: Sequence[InstructionSet], stem: Path
+    model: ir.Model,
+    instruction_sets: Sequence[InstructionSet],
+    stem: Path,
+    exact_activations: bool = False,
 ) -> dict[Path, str]:
     """Writes the files, whose names start with `stem`, and returns the role of each."""
     phases, layout = plan(model)
@@ -37,7 +41,8 @@ def compile_model(
     if not layout.program.is_quantized:
         # Those that differ only in their dot product give the same code, so keep the last of them.
         instruction_sets = list({(i.architecture, i.lanes): i for i in instruction_sets}.values())
-    modules = [emit_kernels(phases, layout, isa, weights) for isa in instruction_sets]
+    functions = Functions(fast=layout.program.is_quantized and not exact_activations)
+    modules = [emit_kernels(phases, layout, isa, weights, functions) for isa in instruction_sets]
     files = {}
     for architecture in dict.fromkeys(isa.architecture for isa in instruction_sets):
         own = [module for module in modules if module.isa.architecture == architecture]

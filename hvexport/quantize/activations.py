@@ -45,7 +45,7 @@ class Activation:
     def size(self) -> int:
         return prod(one_sample(known_dims(self.input)))
 
-    def imitated(self, approximation: Approximation) -> list[ir.Value]:
+    def emit_approximation(self, approximation: Approximation) -> list[ir.Value]:
         """Emits the approximation, and returns the output of each of its operators."""
         emit, values = Emitter(self.last), [self.input]
         for op, coefficient in steps(approximation.formula, approximation.coefficients):
@@ -80,7 +80,7 @@ def insert_approximations(
     leading: list[ir.Node] = []
     for activation in find_activations(model.graph):
         if activation.key in approximations:
-            values = activation.imitated(approximations[activation.key])
+            values = activation.emit_approximation(approximations[activation.key])
             replace(activation.last.outputs[0], values[-1])
             leading += filter(None, (value.producer() for value in values[:2]))
     return leading

@@ -21,7 +21,7 @@ from hvexport.quantize.points import QuantizationPoint, find_points
 from hvexport.quantize.ranges import Criterion, Method
 from hvexport.quantize.sensitivity import approximation_errors, point_errors
 from hvexport.quantize.statistics import Moments, gather
-from hvexport.quantize.threads import side_by_side
+from hvexport.quantize.threads import parallel_map
 from hvexport.rewrites.affines import fold_upstream
 from hvexport.runtime.progress import log
 from hvexport.runtime.tensor_spec import Array
@@ -82,7 +82,7 @@ class Calibration:
                 )
             return self._rounded[cache_key]
 
-        return dict(zip(encodings, side_by_side(round_once, encodings), strict=True))
+        return dict(zip(encodings, parallel_map(round_once, encodings), strict=True))
 
     def drop_statistics(self) -> None:
         self.moments.clear()
@@ -135,7 +135,7 @@ def calibrate(
         def summary(key: str) -> Summary:
             return summarize(points[key], statistics[key], criterion, techniques.equalize)
 
-        summaries = dict(zip(keys, side_by_side(summary, keys), strict=True))
+        summaries = dict(zip(keys, parallel_map(summary, keys), strict=True))
         best = {key: min(own.unsigned, key=lambda e: e.noise) for key, own in summaries.items()}
         plan = replace(calibration, summaries=summaries, _rounded={}).plan(best, paired=True)
         errors = point_errors(model, plan, probes[:count], scores)

@@ -55,7 +55,9 @@ def approximation_errors(
 ) -> dict[tuple[str, Approximation], float]:
     def approximated(copy: ir.Model) -> dict[tuple[str, Approximation], Replacements]:
         return {
-            (own.key, approximation): {own.last.outputs[0]: own.imitated(approximation)[-1]}
+            (own.key, approximation): {
+                own.last.outputs[0]: own.emit_approximation(approximation)[-1]
+            }
             for own in find_activations(copy.graph)
             for approximation in approximations.get(own.key, ())
         }

@@ -17,7 +17,7 @@ from hvexport.graph.layers import Layer
 from hvexport.quantize.activations import Activation
 from hvexport.quantize.approximations import count_inputs
 from hvexport.quantize.points import QuantizationPoint
-from hvexport.quantize.threads import side_by_side
+from hvexport.quantize.threads import parallel_map
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tensor_spec import Array
 
@@ -165,8 +165,8 @@ def gather(
         yield from (partial(count, own.key, arrays[own.input]) for own in activations)
 
     for feeds in batches:
-        side_by_side(call, updates(feeds))
-    side_by_side(Moments.flush, [own.moments for own in found.values() if own.moments])
+        parallel_map(call, updates(feeds))
+    parallel_map(Moments.flush, [own.moments for own in found.values() if own.moments])
     return found, counts
 
 

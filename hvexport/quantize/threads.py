@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 _MAX_WORKERS = 4  # more would only queue for the GIL, each with its own scratch memory
 
 
-def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """A parallel `map` in which each call uses one core."""
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_WORKERS))
     with torch_threads(1), pool:

@@ -43,7 +43,7 @@ def check(
     for number, path in enumerate(paths, 1):
         log.info("%s %s (%d of %d)", "updating" if update else "checking", path, number, len(paths))
         start = time.monotonic()
-        results.append(_check_apart(path, update))
+        results.append(_check_in_subprocess(path, update))
         results[-1].seconds = round(time.monotonic() - start, 1)
         if len(paths) > 1:
             log.info("%s: %s", path, results[-1].status)
@@ -77,7 +77,7 @@ def _in_shard(paths: list[Path], shard: str | None) -> list[Path]:
     return paths[int(match[1]) - 1 :: int(match[2])]
 
 
-def _check_apart(path: Path, update: bool) -> RecipeResult:
+def _check_in_subprocess(path: Path, update: bool) -> RecipeResult:
     """A crash in a runtime, or running out of memory, then ends only this recipe's check."""
     try:
         read_recipe(path)  # reports a misspelt key without waiting for torch to load

@@ -15,7 +15,13 @@ from hvexport.runtime.bundle.manifest import Candidate
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BASELINE_FORMAT
 from hvexport.runtime.machine import Machine, this_machine
-from hvexport.runtime.records import dumps_by_line, from_json, significant, to_json, write_whole
+from hvexport.runtime.records import (
+    dumps_by_line,
+    from_json,
+    significant,
+    to_json,
+    write_atomically,
+)
 from hvexport.runtime.tensor_spec import Array
 from hvexport.targets.base import onnx_statistics
 from hvexport.targets.registry import TARGETS
@@ -125,7 +131,7 @@ def read_baseline(path: Path) -> Baseline:
 
 def write_baseline(baseline: Baseline, path: Path) -> None:
     data = BASELINE_FORMAT.header | to_json(baseline)
-    write_whole(path, f"{dumps_by_line(data)}\n".encode())
+    write_atomically(path, f"{dumps_by_line(data)}\n".encode())
 
 
 def _candidate_metrics(bundle: Bundle, candidate: Candidate) -> CandidateMetrics:

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from hvexport.regression.results import CheckReport
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.records import write_whole
+from hvexport.runtime.records import write_atomically
 from hvexport.runtime.text import printable
 
 
@@ -41,4 +41,4 @@ def write_junit(report: CheckReport, path: Path) -> None:
             SubElement(case, tag, message=details.partition("\n")[0]).text = details
     indent(root)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, tostring(root, encoding="utf-8", xml_declaration=True) + b"\n")
+    write_atomically(path, tostring(root, encoding="utf-8", xml_declaration=True) + b"\n")

@@ -33,7 +33,9 @@ def speedups(manifest: Manifest) -> Speedups:
     return measured
 
 
-def settled_speedups(measured: Speedups, measure_again: Callable[[], Speedups]) -> dict[str, float]:
+def baseline_speedups(
+    measured: Speedups, measure_again: Callable[[], Speedups]
+) -> dict[str, float]:
     """The speed-ups to record. They err low, since a lucky one would fail every later check."""
     if any(speedup.high > speedup.low * (1 + NOISY) for speedup in measured.values()):
         log.info("the timing was noisy: building again")

@@ -17,7 +17,7 @@ from hvexport.regression.baseline import (
     write_baseline,
 )
 from hvexport.regression.differences import Outputs, changed_versions, differences
-from hvexport.regression.latency import Speedups, latency_differences, settled_speedups, speedups
+from hvexport.regression.latency import Speedups, baseline_speedups, latency_differences, speedups
 from hvexport.regression.results import Difference, RecipeResult
 from hvexport.runtime.bundle.folder import Bundle
 from hvexport.runtime.console import Outcome, run_command
@@ -57,7 +57,7 @@ def check_recipe(path: str | os.PathLike[str], update: bool = False) -> RecipeRe
         if old:
             result.differences += differences(old, new, outputs, recipe)
         if update:
-            result.speedups = settled_speedups(measured, measure_again)
+            result.speedups = baseline_speedups(measured, measure_again)
         elif old:
             allowed = recipe.tolerances.latency_loss
             result.differences += latency_differences(old, new, allowed, measured, measure_again)

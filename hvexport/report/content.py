@@ -39,6 +39,8 @@ class Run:
     notes: list[str]
     timed: list[Timed]
     profiles: list[Measurement]
+    starred: str
+    """What the `*` in its table marks."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,9 @@ def _build_run(bundle: Bundle) -> Run:
         timed.insert(0, Timed(reference.name, "fp32", reference.latency, None, False))
     place = str(manifest.machine) + (f", threads: {manifest.threads}" if manifest.threads else "")
     rows = bundle_rows(manifest, bundle.folder)
-    return Run("build", place, manifest.machine, rows, bundle_notes(manifest), timed, [])
+    return Run(
+        "build", place, manifest.machine, rows, bundle_notes(manifest), timed, [], "selected"
+    )
 
 
 def _bench_run(result: BenchResult, manifest: Manifest) -> Run:
@@ -120,7 +124,8 @@ def _bench_run(result: BenchResult, manifest: Manifest) -> Run:
     ]
     profiles = [item for item in result.measurements if result.is_fastest(item) and item.modules]
     rows, notes = results.result_rows(result), results.result_notes(result)
-    return Run("bench", result.place, result.machine, rows, notes, timed, profiles)
+    starred = "default choice" if result.busy else "fastest that passes"
+    return Run("bench", result.place, result.machine, rows, notes, timed, profiles, starred)
 
 
 def _error(candidate: Candidate) -> float | None:

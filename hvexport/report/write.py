@@ -7,7 +7,7 @@ from pathlib import Path
 from hvexport.report.content import gather
 from hvexport.report.formats import FORMATS
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.records import write_whole
+from hvexport.runtime.records import write_atomically
 
 _ALIASES = {"htm": "html", "markdown": "md"}
 _SIGNATURE = 24  # every report of one format starts with the same bytes, at least this many
@@ -37,5 +37,5 @@ def write_report(
             if existing.read(_SIGNATURE) not in (b"", content[:_SIGNATURE]):
                 raise InputError(f"{path} exists and is not a report: remove it, or use another -o")
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, content)
+    write_atomically(path, content)
     return path

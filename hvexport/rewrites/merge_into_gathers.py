@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.data_movement import is_data_movement, moved, unshaped
+from hvexport.graph.data_movement import evaluate_movement, is_data_movement, unshaped
 from hvexport.graph.edit import Emitter, attribute, operands, replace, sole_consumer
 from hvexport.graph.layers import is_activation_product
 from hvexport.graph.shapes import BATCH, known_dims, reshape, shaped
@@ -85,7 +85,11 @@ def as_gather(region: list[ir.Node]) -> bool:
     indices = np.arange(size * samples, dtype=np.int32)
     arrays = {v: indices.reshape([n if n % BATCH else -1 for n in known_dims(v)]) for v in entries}
     for node in region:
-        arrays.update(zip(node.outputs, moved(node, [arrays[v] for v in _data(node)]), strict=True))
+        arrays.update(
+            zip(
+                node.outputs, evaluate_movement(node, [arrays[v] for v in _data(node)]), strict=True
+            )
+        )
     if arrays[output].size != wanted // prod(batches) * samples:
         return False
     taken = arrays[output].reshape(samples, -1)

@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from hvexport.graph.shapes import infer_shapes
 from hvexport.rewrites.affines import fold_affines
+from hvexport.rewrites.canonical_affines import canonicalize_affines
+from hvexport.rewrites.canonical_linears import canonicalize_linears
 from hvexport.rewrites.commute import commute_layers
 from hvexport.rewrites.drop_expands import drop_expands
 from hvexport.rewrites.exact import EXACT
@@ -17,8 +19,6 @@ from hvexport.rewrites.late_gates import delay_gates
 from hvexport.rewrites.layout import choose_layout
 from hvexport.rewrites.merge_into_gathers import merge_into_gathers
 from hvexport.rewrites.merge_linears import merge_linears
-from hvexport.rewrites.plain_affines import plain_affines
-from hvexport.rewrites.plain_linears import plain_linears
 from hvexport.rewrites.simplify import simplify, tidy
 from hvexport.rewrites.single_head import absorb_single_heads
 from hvexport.rewrites.split_projections import split_projections
@@ -35,11 +35,11 @@ class Rewrite:
 _SIMPLIFY = Rewrite("simplify", "nodes folded or removed by onnxsim", simplify)
 _SPEED = [
     # Canonicalize first, so that later rewrites have only one pattern to match for each operation.
-    Rewrite("linears", "products made plain MatMuls", plain_linears),
-    Rewrite("norms", "norms and scales split into Mul and Add", plain_affines),
+    Rewrite("linears", "products converted to MatMuls", canonicalize_linears),
+    Rewrite("norms", "norms and scales split into Mul and Add", canonicalize_affines),
     Rewrite("expands", "Expands left to broadcasting", drop_expands),
     Rewrite("gates", "gates moved behind attention", delay_gates),
-    Rewrite("commute", "layers moved to the smaller map", commute_layers),
+    Rewrite("commute", "layers moved to the smaller feature map", commute_layers),
     # Layout precedes the algebraic rewrites: it makes layers adjacent and turns 1x1 convolutions
     # into MatMuls.
     Rewrite("layout", "reshapes and transposes merged", choose_layout),
@@ -52,7 +52,7 @@ _SPEED = [
     # Layout moves data as late as possible. The rewrites after it shift each data-movement op to
     # where it is cheapest.
     Rewrite("relayout", "reshapes and transposes merged again", choose_layout),
-    Rewrite("hoist", "moves of rows brought forward", hoist_rows),
+    Rewrite("hoist", "row rearrangements moved earlier", hoist_rows),
     Rewrite("share", "equal nodes shared", tidy),
     Rewrite("gathers", "chains of copies made one Gather", merge_into_gathers),
     Rewrite("transposes", "pairs of transposes joined", join_transposes),

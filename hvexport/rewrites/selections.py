@@ -10,7 +10,7 @@ from hvexport.graph.edit import constant, nodes, operands, replace
 from hvexport.graph.shapes import dims
 
 
-def drop_settled_selections(model: ir.Model) -> None:
+def drop_constant_wheres(model: ir.Model) -> None:
     for node in nodes(model.graph, "Where"):
         condition, chosen, _ = operands(node)
         truth, sizes = constant(condition), dims(node.outputs[0])

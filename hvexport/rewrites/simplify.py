@@ -8,7 +8,7 @@ from onnx_ir.passes import common
 from hvexport.graph.edit import fresh_name, module_of, operands
 from hvexport.graph.layers import name_layers
 from hvexport.graph.shapes import dims
-from hvexport.rewrites.selections import drop_settled_selections
+from hvexport.rewrites.selections import drop_constant_wheres
 
 _SKIPPED = [
     # These write operators that are not standard, or not in our opset.
@@ -27,7 +27,7 @@ def simplify(model: ir.Model) -> int:
     proto, _ = onnxsim.simplify(ir.to_proto(model), skipped_optimizers=_SKIPPED, certify=False)
     model.graph = _detached(proto)
     _restore(before, model.graph)
-    drop_settled_selections(model)
+    drop_constant_wheres(model)
     return max(len(before) - len(model.graph), 1)
 
 

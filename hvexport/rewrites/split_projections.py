@@ -14,8 +14,8 @@ import onnx_ir as ir
 from hvexport.graph.data_movement import (
     along,
     compact,
+    evaluate_movement,
     is_data_movement,
-    moved,
     pattern_for,
     readers,
     spread,
@@ -68,7 +68,7 @@ def _channels(layer: Layer, cut: ir.Node) -> list[Array] | None:
     if any(known_dims(cut.inputs[0])[a] != seen[a] for a in touched_axes(cut)):
         return None
     found = []
-    for kept in moved(cut, [positions]):
+    for kept in evaluate_movement(cut, [positions]):
         per_channel = positions.size // len(layer.weight)
         if kept.size == 0 or kept.size % per_channel:
             return None

@@ -81,7 +81,7 @@ def from_json(kind: type[Record], data: Any, where: str) -> Record:
     return record
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` atomically, so that a crash or a full disk leaves the old file intact."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

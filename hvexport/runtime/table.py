@@ -52,7 +52,7 @@ def result_text(candidate: Candidate) -> str:
     if accuracy and candidate.checked == "run":
         return "pass"
     state = "simulated" if accuracy and candidate.checked == "simulated" else "unchecked"
-    progress = find_backend(candidate.target).progress_without_running(candidate.roles)
+    progress = find_backend(candidate.target).build_status(candidate.roles)
     return f"{progress}; accuracy {state}" if progress else f"accuracy {state}"
 
 

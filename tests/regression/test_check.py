@@ -237,9 +237,11 @@ def test_an_unusable_recipe_among_usable_ones_is_bad_usage(recipe, monkeypatch):
     from hvexport.regression.results import RecipeResult
 
     (recipe.parent / "typo.toml").write_text(RECIPE + "tragets = []")
-    apart = check._check_apart
+    apart = check._check_in_subprocess
     monkeypatch.setattr(
-        check, "_check_apart", lambda p, u: RecipeResult(str(p)) if p == recipe else apart(p, u)
+        check,
+        "_check_in_subprocess",
+        lambda p, u: RecipeResult(str(p)) if p == recipe else apart(p, u),
     )
     done = CliRunner().invoke(app, ["check", str(recipe.parent)])
     assert done.exit_code == 2 and "1 passed, 1 error" in done.output

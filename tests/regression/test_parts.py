@@ -10,7 +10,7 @@ import hvexport
 from hvexport import InputError
 from hvexport.export.fingerprint import Fingerprint
 from hvexport.regression.junit import write_junit
-from hvexport.regression.latency import settled_speedups, speedups
+from hvexport.regression.latency import baseline_speedups, speedups
 from hvexport.regression.results import CheckReport, Difference, RecipeResult
 from hvexport.runtime.bench.timing import Speedup, summarize
 from hvexport.runtime.bundle.manifest import Candidate
@@ -42,13 +42,13 @@ def test_a_burst_of_noise_is_no_loss_of_speed():
 
 def test_a_baseline_records_the_quieter_race():
     quiet, noisy = {"a": Speedup(1.5, 1.52, 1, 5)}, {"a": Speedup(3.0, 2.0, 1, 5)}
-    assert settled_speedups(noisy, lambda: quiet) == settled_speedups(quiet, None) == {"a": 1.5}
+    assert baseline_speedups(noisy, lambda: quiet) == baseline_speedups(quiet, None) == {"a": 1.5}
 
 
 @given(st.integers(1, 9), st.integers(1, 5))
 def test_shards_take_each_recipe_once_in_any_order(monkeypatch, count, shards):
     monkeypatch.setattr(
-        "hvexport.regression.api._check_apart", lambda path, _: RecipeResult(str(path))
+        "hvexport.regression.api._check_in_subprocess", lambda path, _: RecipeResult(str(path))
     )
     names = [f"{number}.toml" for number in range(count)]
     reports = [

@@ -3,13 +3,13 @@ import pytest
 from graphs import assert_left_alone, graph, ops, rewritten
 
 from hvexport.rewrites.affines import fold_affines
+from hvexport.rewrites.canonical_affines import canonicalize_affines
+from hvexport.rewrites.canonical_linears import canonicalize_linears
 from hvexport.rewrites.commute import commute_layers
 from hvexport.rewrites.drop_expands import drop_expands
 from hvexport.rewrites.key_bias import drop_key_biases
 from hvexport.rewrites.late_gates import delay_gates
 from hvexport.rewrites.merge_linears import merge_linears
-from hvexport.rewrites.plain_affines import plain_affines
-from hvexport.rewrites.plain_linears import plain_linears
 from hvexport.rewrites.simplify import simplify
 from hvexport.rewrites.single_head import absorb_single_heads
 from hvexport.rewrites.split_projections import split_projections
@@ -18,7 +18,7 @@ NORM = {"g": (4,), "b": (4,), "mean": (4,), "var": np.full(4, 2.0)}
 
 
 def folded(model):
-    return ops(rewritten(model, plain_affines, fold_affines))
+    return ops(rewritten(model, canonicalize_affines, fold_affines))
 
 
 def test_a_position_bias_is_folded_to_a_constant():
@@ -40,11 +40,11 @@ def test_gemm_and_a_broadcast_weight_become_plain_matmuls():
         y = MatMul(c, wp) }""",
         **{"w": (5, 4), "b": (5,), "rows": [1, 3, 1, 5], "wp": (1, 1, 5, 2)},
     )
-    after = rewritten(model, plain_linears)
+    after = rewritten(model, canonicalize_linears)
     assert ops(after) == ["MatMul", "Add", "MatMul"]
     assert after.graph[-1].inputs[1].shape == (5, 2)
     per_row = graph("(float[3,1,4] x) => (float[3,1,2] y) { y = MatMul(x, w) }", w=(3, 4, 2))
-    assert_left_alone(per_row, plain_linears)
+    assert_left_alone(per_row, canonicalize_linears)
 
 
 @pytest.mark.parametrize("equation", ["bid,bjd->bij", "...id,...jd->...ji", "bid,bjd->ijb"])
@@ -52,8 +52,8 @@ def test_einsum_becomes_a_matmul(equation):
     text = (
         '(float[2,3,4] p, float[2,5,4] q) => (float[?,?,?] y) {{ y = Einsum<equation="{}">(p, q) }}'
     )
-    assert "MatMul" in ops(rewritten(graph(text.format(equation)), plain_linears))
-    assert_left_alone(graph(text.format("bid,bje->bij")), plain_linears)
+    assert "MatMul" in ops(rewritten(graph(text.format(equation)), canonicalize_linears))
+    assert_left_alone(graph(text.format("bid,bje->bij")), canonicalize_linears)
 
 
 def test_batch_norm_folds_into_the_convolution_before_it():
@@ -87,7 +87,7 @@ def test_a_norms_bias_crosses_windows_but_not_their_padding(padding, norm_inputs
         y = MatMul(c, w) }""",
         **{"g": (4,), "b": (4,), "w": (4, 3), "cut": [-1, 2, 4], "pads": [0, 0, 0, 0, padding, 0]},
     )
-    after = rewritten(model, plain_affines, fold_affines)
+    after = rewritten(model, canonicalize_affines, fold_affines)
     assert "Mul" not in ops(after)
     assert len(after.graph[0].inputs) == norm_inputs
 

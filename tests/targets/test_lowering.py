@@ -14,8 +14,8 @@ from hvexport.targets.openvino.epilogues import separate_transposes
 from hvexport.targets.openvino.pools import pool_by_convolution
 from hvexport.targets.openvino.quantizers import (
     gather_bytes,
-    part_from_float_layers,
     quantize_early,
+    separate_from_float_layers,
 )
 from hvexport.targets.openvino.views import chain_reshapes, overwrite_private_operands
 from hvexport.targets.passes.averages import mean_by_matrix, resample_by_matrices
@@ -135,9 +135,9 @@ def test_a_quantizer_behind_a_float_linear_is_parted_from_it():
         whole=np.ones((16, 8), np.int8),
         **LEVELS,
     )
-    parted = rewritten(model, part_from_float_layers)
+    parted = rewritten(model, separate_from_float_layers)
     assert ops(parted, reshapes=True)[:5] == ["MatMul", "Reshape", *PAIR, "Reshape"]
-    assert_left_alone(parted, part_from_float_layers)
+    assert_left_alone(parted, separate_from_float_layers)
 
 
 def test_one_reshape_reads_a_map_that_becomes_tokens():

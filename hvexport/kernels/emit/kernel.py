@@ -32,11 +32,16 @@ class Kernel(Code):
     """Computes the rows, columns or heads from `begin` to `end`, as its task is split."""
 
     def __init__(
-        self, isa: InstructionSet, task: Task, layout: Layout, weights: WeightsFile
+        self,
+        isa: InstructionSet,
+        task: Task,
+        layout: Layout,
+        weights: WeightsFile,
+        functions: Functions,
     ) -> None:
         super().__init__()
         self.isa, self.task, self.layout, self._weights = isa, task, layout, weights
-        self.functions = Functions(fast=layout.program.is_quantized)
+        self.functions = functions
         self.begin, self.end = Value(self, "%begin", "i64"), Value(self, "%end", "i64")
         self.arguments: list[int] = []
         self.work_bytes = 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from hvexport.kernels import program as ops
 from hvexport.kernels.emit import attention, neighbours, products, rows
+from hvexport.kernels.emit.functions import Functions
 from hvexport.kernels.emit.instruction_sets import InstructionSet
 from hvexport.kernels.emit.kernel import PARAMETERS, Kernel
 from hvexport.kernels.layout import Layout
@@ -42,25 +43,29 @@ class KernelModule:
 
 
 def emit_kernels(
-    phases: Sequence[Phase], layout: Layout, isa: InstructionSet, weights: WeightsFile
+    phases: Sequence[Phase],
+    layout: Layout,
+    isa: InstructionSet,
+    weights: WeightsFile,
+    functions: Functions,
 ) -> KernelModule:
     names: dict[str, str] = {}
     steps, arguments, work_bytes = [], [], 0
     for task in (task for phase in phases for task in phase):
         for operator in task.operators:
-            kernel = Kernel(isa, task, layout, weights)
+            kernel = Kernel(isa, task, layout, weights, functions)
             _EMITTERS[type(operator)](kernel, operator)
             name = f"@{type(operator).__name__}.{isa.name}.{len(names)}"
             steps.append(f"ptr {names.setdefault(str(kernel), name)}")
             arguments.append(kernel.arguments)
             work_bytes = max(work_bytes, kernel.work_bytes)
-    functions = (
+    definitions = (
         f"define internal void {name}({PARAMETERS}) {_ATTRIBUTES} {{\n{body}\n}}"
         for body, name in names.items()
     )
     table = f"@kernels.{isa.name} = hidden constant {_array('ptr', steps)}"
     constants = weights.add(layout.constants(isa.signed_activations))
-    return KernelModule(isa, "\n".join([*functions, table]), arguments, work_bytes, constants)
+    return KernelModule(isa, "\n".join([*definitions, table]), arguments, work_bytes, constants)
 
 
 def emit_tables(

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.data_movement import is_data_movement, moved
+from hvexport.graph.data_movement import evaluate_movement, is_data_movement
 from hvexport.graph.edit import attribute, constant, operand
 from hvexport.kernels.match.builder import Builder, UnsupportedError, is_ids
 from hvexport.runtime.tensor_spec import Array
@@ -41,7 +41,9 @@ def move(
         return [_shuffled(node, x).reshape(shape)]
     if not is_data_movement(node):
         raise UnsupportedError("its indices are computed as the model runs")
-    return moved(node, list(map(builder.as_ids, inputs)) if any(map(is_ids, inputs)) else inputs)
+    return evaluate_movement(
+        node, list(map(builder.as_ids, inputs)) if any(map(is_ids, inputs)) else inputs
+    )
 
 
 def _padded(builder: Builder, node: ir.Node, x: Array) -> Array:

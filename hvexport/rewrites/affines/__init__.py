@@ -46,7 +46,7 @@ def _sweep(candidates: Iterable[ir.Node], plan: Callable[[ir.Node, Change], Edit
     for node in candidates:
         if node.graph is None or (change := _change(node)) is None:
             continue
-        edits = [] if change.is_nothing else plan(node, change)
+        edits = [] if change.is_identity else plan(node, change)
         if edits is not None:
             for edit in edits:
                 edit()

@@ -22,7 +22,7 @@ def absorb_upstream(
         return None
     if len(value.uses()) != len(readers) or any(dims(v) is None for v in operands(node)):
         return None
-    if change.is_nothing:
+    if change.is_identity:
         return []
     if (layer := Layer.making(value)) is not None:
         return _layer(layer, change)
@@ -44,8 +44,8 @@ def absorb_upstream(
         return _joined([further(i, part) for i, part in enumerate(_parts(node, change))])
     if is_activation_product(node):
         if change.scales:
-            return first_of(*(i for i in (0, 1) if change.is_even_along([-1 - i])))
-        return first_of(1) if averages_rows(node) and change.is_even_along([-2]) else None
+            return first_of(*(i for i in (0, 1) if change.is_uniform_along([-1 - i])))
+        return first_of(1) if averages_rows(node) and change.is_uniform_along([-2]) else None
     if node.op_type in ("Mul", "Add") and constant(node.inputs[1]) is not None:
         if node.op_type == "Add" and change.scales:
             return _joined([first_of(0), _constant(node, change)])
@@ -69,7 +69,7 @@ def _joined(parts: list[Edits | None]) -> Edits | None:
 
 def _parts(concat: ir.Node, change: Change) -> list[Change]:
     axis = attribute(concat, "axis")
-    if change.is_even_along([axis]):
+    if change.is_uniform_along([axis]):
         return [change] * len(concat.inputs)
     ends = np.cumsum([one_sample(known_dims(value))[axis] for value in concat.inputs])
     return [change.by(compact(part)) for part in np.split(change.pattern, ends[:-1], axis)]

@@ -12,7 +12,7 @@ from hvexport.graph.edit import Emitter, attribute, constant, nodes, operands, r
 from hvexport.rewrites.exact import axes
 
 
-def spell_out_folds(model: ir.Model) -> int:
+def decompose_folds(model: ir.Model) -> int:
     return sum(_decompose(node) for node in nodes(model.graph, "Col2Im"))
 
 

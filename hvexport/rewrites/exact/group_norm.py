@@ -24,7 +24,7 @@ from hvexport.rewrites.exact.axes import static_sizes
 Ones = dict[tuple[int, ...], ir.Value]
 
 
-def spell_out_group_norms(model: ir.Model) -> int:
+def decompose_group_norms(model: ir.Model) -> int:
     ones: Ones = {}  # each scale is as large as a feature map, so equal shapes share one
     native = sum(_native(node, ones) for node in nodes(model.graph, "GroupNormalization"))
     return native + sum(_reshaped(n, ones) for n in nodes(model.graph, "InstanceNormalization"))

@@ -9,7 +9,7 @@ from hvexport.graph.edit import Emitter, attribute, constant, nodes, operand, op
 from hvexport.rewrites.exact.axes import wrap
 
 
-def spell_out_pads(model: ir.Model) -> int:
+def decompose_pads(model: ir.Model) -> int:
     return sum(_decompose(node) for node in nodes(model.graph, "Pad"))
 
 

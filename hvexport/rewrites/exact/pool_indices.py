@@ -13,7 +13,7 @@ from hvexport.rewrites.exact import axes
 from hvexport.rewrites.exact.pools import windows_of
 
 
-def spell_out_indices(model: ir.Model) -> int:
+def decompose_indices(model: ir.Model) -> int:
     pools = sum(_pool(node) for node in nodes(model.graph, "MaxPool"))
     return pools + sum(_unpool(node) for node in nodes(model.graph, "MaxUnpool"))
 

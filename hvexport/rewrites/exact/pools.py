@@ -58,7 +58,7 @@ def windows_of(node: ir.Node) -> list[Window] | None:
     return windows
 
 
-def spell_out_pools(model: ir.Model) -> int:
+def decompose_pools(model: ir.Model) -> int:
     changes = 0
     for node in nodes(model.graph, "AveragePool", "MaxPool"):
         windows = windows_of(node)

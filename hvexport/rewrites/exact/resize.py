@@ -22,7 +22,7 @@ from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.tensor_spec import Array
 
 
-def spell_out_resizes(model: ir.Model) -> int:
+def decompose_resizes(model: ir.Model) -> int:
     changes = 0
     for node in nodes(model.graph, "Resize"):
         x, spans = operands(node)[0], _spans(node)

@@ -18,7 +18,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from hvexport.graph.edit import Emitter, attribute, constant, nodes, operands, replace
 from hvexport.graph.layers import is_activation_product, layers
 from hvexport.graph.shapes import dims, known_dims
-from hvexport.rewrites.layout import axis_ops, elementwise, maps, products, reductions
+from hvexport.rewrites.layout import axis_ops, elementwise, feature_maps, products, reductions
 from hvexport.rewrites.layout.storage import LayoutStyle, Storage
 
 __all__ = ["LayoutStyle", "choose_layout"]
@@ -103,7 +103,7 @@ _RULES: dict[str, Callable[[Storage, ir.Node], bool]] = {
     "Transpose": _transpose,
     **axis_ops.RULES,
     **elementwise.RULES,
-    **maps.RULES,
+    **feature_maps.RULES,
     **products.RULES,
     **reductions.RULES,
 }

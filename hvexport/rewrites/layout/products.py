@@ -8,7 +8,7 @@ from hvexport.graph.edit import constant, operand
 from hvexport.graph.layers import Layer, is_layer
 from hvexport.graph.shapes import known_dims, shaped
 from hvexport.rewrites.layout.axis_ops import Frame
-from hvexport.rewrites.layout.maps import on_map
+from hvexport.rewrites.layout.feature_maps import on_feature_map
 from hvexport.rewrites.layout.storage import Storage, runs
 from hvexport.rewrites.layout.view import Digit, Layout, View, home_order, rehomed, size_of
 from hvexport.runtime.tensor_spec import Array
@@ -66,7 +66,7 @@ def _conv(storage: Storage, node: ir.Node) -> bool:
     """A convolution whose patches tile the feature map is a MatMul on channels-last data."""
     view, layer = storage.view(node.inputs[0]), Layer.at(node)
     if node not in storage.token_region or layer is None or not layer.can_be_matmul:
-        return on_map(storage, node)
+        return on_feature_map(storage, node)
     weight, (batch, channels, height, width) = layer.weight, view.dims
     tall, wide = weight.shape[2:]
     patches = storage.reshaped(view, [batch, channels, height // tall, tall, width // wide, wide])

@@ -89,6 +89,6 @@ class Backend(ABC):
         """The positions of the files that an application ships, given each file's role."""
         return list(range(len(roles)))
 
-    def progress_without_running(self, roles: Sequence[str]) -> str | None:
+    def build_status(self, roles: Sequence[str]) -> str | None:
         """The build status to show for a candidate that could not be run."""
         return None

@@ -52,17 +52,17 @@ class Session(ABC):
         return dict(zip(self.output_names, outputs, strict=True))
 
 
-def refusal(what: str, error: Exception) -> SessionError:
+def session_error(what: str, error: Exception) -> SessionError:
     cause = re.sub(r"Exception from \S+:\d+:|Load model from .*? failed:", "", str(error))
     return SessionError(f"{what}: {' '.join(cause.split())[:600]}")
 
 
 @contextmanager
-def refusals(what: str) -> Iterator[None]:
+def as_session_error(what: str) -> Iterator[None]:
     """Turn a runtime's own exceptions, which share no base class, into a `SessionError`."""
     try:
         yield
     except (HvexportError, MemoryError):
         raise
     except Exception as error:
-        raise refusal(what, error) from error
+        raise session_error(what, error) from error

@@ -10,7 +10,7 @@ from hvexport.runtime.bench.timing import Latency
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BENCH_FORMAT
 from hvexport.runtime.machine import Machine, Thermals
-from hvexport.runtime.records import dumps, from_json, stored_as, write_whole
+from hvexport.runtime.records import dumps, from_json, stored_as, write_atomically
 from hvexport.runtime.table import Row, table_of
 from hvexport.runtime.text import Part, Printable, TextTable
 
@@ -105,7 +105,7 @@ class BenchResult(Printable):
         name = "-".join([*re.findall(r"[a-z0-9]+", self.place.lower()[:120]), *targets])
         file = file or bundle / FOLDER / f"{name}.json"
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, dumps(self).encode())
+        write_atomically(file, dumps(self).encode())
         return file
 
 

@@ -19,7 +19,7 @@ from hvexport.runtime.bundle.manifest import Candidate, Manifest
 from hvexport.runtime.bundle.trust import is_running_from, was_built_here
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BUNDLE_FORMAT
-from hvexport.runtime.records import dumps, from_json, to_json, write_whole
+from hvexport.runtime.records import dumps, from_json, to_json, write_atomically
 from hvexport.runtime.tasks.budget import PRECISIONS
 from hvexport.runtime.tensor_spec import Array
 
@@ -142,7 +142,7 @@ class Bundle:
 
     def add_file(self, name: str, content: bytes) -> None:
         """Write a new file. Call this while `editing`."""
-        write_whole(inside(self.folder, name), content)
+        write_atomically(inside(self.folder, name), content)
         self.manifest.hashes[name] = hashlib.sha256(content).hexdigest()
 
     @contextmanager
@@ -174,7 +174,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
     data = BUNDLE_FORMAT.header | to_json(manifest)
-    write_whole(folder / MANIFEST, dumps(data | {"digest": _digest(data)}).encode())
+    write_atomically(folder / MANIFEST, dumps(data | {"digest": _digest(data)}).encode())
 
 
 def pack_samples(manifest: Manifest, samples: Sequence[Sample]) -> bytes:

@@ -9,7 +9,7 @@ from hvexport.runtime.bundle.manifest import Candidate
 from hvexport.runtime.tasks.base import Task
 from hvexport.runtime.tasks.budget import Budget
 from hvexport.runtime.tasks.comparison import Accuracy, Comparison
-from hvexport.runtime.tasks.ties import settle_ties
+from hvexport.runtime.tasks.ties import resolve_ties
 
 # Another processor's 8-bit and 16-bit kernels round differently, so the error may grow this much.
 _DEVICE_SPREAD = 1.25
@@ -31,7 +31,7 @@ def stored_parity(
     for feeds, expected in samples:
         got = session.run(feeds)
         if candidate.precision == "fp32":
-            got = settle_ties(got, expected, feeds, session.run, budget.fp32_error).outputs
+            got = resolve_ties(got, expected, feeds, session.run, budget.fp32_error).outputs
         comparison.add(got, expected)
     accuracy = comparison.result(candidate.precision, budget)
     at_build = None if candidate.precision == "fp32" else candidate.stored_error

@@ -14,7 +14,7 @@ from hvexport.runtime.progress import log
 from hvexport.runtime.records import FLATTENED
 from hvexport.runtime.table import Row, accuracy_notes, candidate_row, table_of
 from hvexport.runtime.tasks.base import Metrics
-from hvexport.runtime.tasks.comparison import Accuracy, nothing_found, reference_metrics
+from hvexport.runtime.tasks.comparison import Accuracy, empty_outputs_error, reference_metrics
 from hvexport.runtime.tasks.registry import HasMetrics
 from hvexport.runtime.tasks.validation import ValidationSet, compare
 from hvexport.runtime.text import Part, Printable
@@ -87,7 +87,7 @@ def verify_bundle(
 def _require_values(empty: Sequence[str], manifest: Manifest, inputs: str) -> None:
     varying = {s.name for s in manifest.outputs if not all(isinstance(n, int) for n in s.shape)}
     if name := next((name for name in empty if name in varying), None):
-        raise nothing_found(f"{name} is empty for all of {inputs}")
+        raise empty_outputs_error(f"{name} is empty for all of {inputs}")
 
 
 def _validate(

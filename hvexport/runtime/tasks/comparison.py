@@ -126,7 +126,7 @@ def _failure(output: OutputError, error: float, precision: str, budget: Budget) 
     return f"differs in {100 * error:.3g}% of its values, over {100 * limit:.3g}%"
 
 
-def nothing_found(fact: str) -> InputError:
+def empty_outputs_error(fact: str) -> InputError:
     """The error to raise for empty outputs: comparing them cannot fail, so it verifies nothing."""
     return InputError(
         f"{fact}, so nothing can be verified: give --val with images on which the model finds "

@@ -24,21 +24,21 @@ _JUMP_FACTOR = 100  # a continuous output changes by less than this many times t
 
 
 @dataclass
-class Settled:
+class Resolved:
     outputs: Feeds
     """The outputs, with the reference's values wherever there was a near tie."""
     tied: dict[str, float] = field(default_factory=dict)
     """For each output that had near ties, their share of its values."""
 
 
-def settle_ties(
+def resolve_ties(
     got: Feeds,
     expected: Feeds,
     feeds: Feeds,
     reference: Run,
     tolerance: float,
     keep_zeros: bool = False,
-) -> Settled:
+) -> Resolved:
     """Replaces values of `got` with the expected ones where a near tie explains the difference.
 
     `expected` is the output of `reference` for `feeds`. `reference` is run again only if an output
@@ -70,11 +70,11 @@ def _perturb_last_bit(x: Array) -> Array:
 
 def _without_jumps(
     got: Feeds, expected: Feeds, feeds: Feeds, reference: Run, keep_zeros: bool
-) -> Settled:
+) -> Resolved:
     found = {name: _Ties(got[name], expected[name]) for name in expected if name in got}
     pending = {name: ties for name, ties in found.items() if ties.has_jumped}
     if not pending or not _is_repeatable(reference(feeds), expected):
-        return Settled(got)
+        return Resolved(got)
     shares = []
     for level, noisy in _noisy_inputs(feeds, keep_zeros):
         perturbed = reference(noisy)
@@ -85,7 +85,7 @@ def _without_jumps(
         stalled = len(shares) >= patience and shares[-patience] == shares[-1]
         if stalled or all(ties.is_explained for ties in pending.values()):
             break
-    return Settled(
+    return Resolved(
         got | {name: ties.settled() for name, ties in pending.items()},
         {name: ties.share for name, ties in pending.items() if ties.share},
     )

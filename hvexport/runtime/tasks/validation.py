@@ -6,7 +6,7 @@ from typing import Protocol
 from hvexport.runtime.progress import track
 from hvexport.runtime.tasks.base import LabelledSamples, Task
 from hvexport.runtime.tasks.comparison import Comparison
-from hvexport.runtime.tasks.ties import settle_ties
+from hvexport.runtime.tasks.ties import resolve_ties
 from hvexport.runtime.tensor_spec import Array, Feeds, Run
 
 # Each runtime runs this many samples in a row, since switching is slow while the previous runtime's
@@ -50,7 +50,7 @@ def compare(
             for inputs, expected, count, truth in chunk:
                 got = run(inputs)
                 if key in exact:
-                    got = settle_ties(got, expected, inputs, reference, exact[key]).outputs
+                    got = resolve_ties(got, expected, inputs, reference, exact[key]).outputs
                 pair = (_real_rows(outputs, count, batch) for outputs in (got, expected))
                 comparisons[key].add(next(pair), next(pair), truth, count)
         chunk, size = [], 0

@@ -64,7 +64,7 @@ class Native(Target):
         chosen = [
             isa for name in architectures for isa in INSTRUCTION_SETS if isa.architecture == name
         ]
-        return Compiled(_compile(model, chosen, stem))
+        return Compiled(_compile(model, chosen, stem, options.exact_activations))
 
     def open_for_tuning(
         self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any], timed: bool
@@ -82,9 +82,12 @@ class Native(Target):
 
 
 def _compile(
-    model: TemporaryModel, instruction_sets: Sequence[InstructionSet], stem: Path
+    model: TemporaryModel,
+    instruction_sets: Sequence[InstructionSet],
+    stem: Path,
+    exact: bool = False,
 ) -> dict[Path, str]:
     try:
-        return compile_model(model.load(), instruction_sets, stem)
+        return compile_model(model.load(), instruction_sets, stem, exact)
     except UnsupportedError as error:
         raise SessionError(f"native does not cover {error}") from error

@@ -72,7 +72,7 @@ def _is_quantized(value: ir.Value) -> bool:
     return producer(value, "DequantizeLinear") is not None
 
 
-def part_from_float_layers(model: ir.Model) -> int:
+def separate_from_float_layers(model: ir.Model) -> int:
     """Keeps a quantizer from fusing into a float Linear.
 
     When fused, the quantizer's last step runs in a slow reference kernel.

@@ -21,14 +21,14 @@ from hvexport.rewrites.simplify import tidy
 from hvexport.runtime.backends.base import MODEL, WEIGHTS, ModelFile, with_role
 from hvexport.runtime.backends.openvino import session
 from hvexport.runtime.backends.openvino.session import HINT, core
-from hvexport.runtime.backends.session import refusals
+from hvexport.runtime.backends.session import as_session_error
 from hvexport.targets.base import Compiled, Target, TuningConfig
 from hvexport.targets.openvino.epilogues import finish_before_transposing, separate_transposes
 from hvexport.targets.openvino.pools import pool_by_convolution
 from hvexport.targets.openvino.quantizers import (
     gather_bytes,
-    part_from_float_layers,
     quantize_early,
+    separate_from_float_layers,
 )
 from hvexport.targets.openvino.views import chain_reshapes, overwrite_private_operands
 from hvexport.targets.passes.averages import mean_by_matrix, resample_by_matrices
@@ -84,7 +84,7 @@ class OpenVino(Target):
         insert_qdq(model, integers, signed=False)
         tidy(model)
         separate_transposes(model)
-        for place_quantizers in (quantize_early, gather_bytes, part_from_float_layers):
+        for place_quantizers in (quantize_early, gather_bytes, separate_from_float_layers):
             place_quantizers(model)
         chain_reshapes(model)
         overwrite_private_operands(model)
@@ -96,7 +96,7 @@ class OpenVino(Target):
         self, model: TemporaryModel, precision: str, stem: Path, options: BuildOptions
     ) -> Compiled:
         file = stem.with_suffix(".xml")
-        with refusals("OpenVINO cannot read the model"):
+        with as_session_error("OpenVINO cannot read the model"):
             converted = core().read_model(model.path)
             if precision == "int8":
                 # `convert_model` does this too. If Q/DQ is left as read, an application's

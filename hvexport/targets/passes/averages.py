@@ -96,7 +96,7 @@ def _without_affines(value: ir.Value) -> tuple[ir.Value, float, float]:
     return value, scale, shift
 
 
-def tiles_map(pool: ir.Node) -> bool:
+def tiles_feature_map(pool: ir.Node) -> bool:
     """Whether a pool has known shapes and its windows cover each position exactly once."""
     before, after, kernel = (
         dims(pool.inputs[0]),
@@ -112,7 +112,7 @@ def tiles_map(pool: ir.Node) -> bool:
 
 
 def _pool(node: ir.Node, sides: list[tuple[int, int]]) -> list[Array] | None:
-    if not tiles_map(node):
+    if not tiles_feature_map(node):
         return None
     return [np.eye(new).repeat(old // new, axis=1) * new / old for old, new in sides]
 

@@ -4,13 +4,13 @@ import onnx_ir as ir
 
 from hvexport.graph.edit import Emitter, nodes, operands, replace
 from hvexport.graph.shapes import known_dims, reshape
-from hvexport.targets.passes.averages import tiles_map
+from hvexport.targets.passes.averages import tiles_feature_map
 
 
 def max_pool_by_reduction(model: ir.Model) -> int:
     changes = 0
     for node in nodes(model.graph, "MaxPool"):
-        if len(node.outputs) > 1 or not tiles_map(node):
+        if len(node.outputs) > 1 or not tiles_feature_map(node):
             continue
         emit, value = Emitter(node), operands(node)[0]
         (*lead, height, width), (*_, rows, columns) = map(known_dims, (value, node.outputs[0]))

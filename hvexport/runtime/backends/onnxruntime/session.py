@@ -11,7 +11,7 @@ from typing import Any
 import onnxruntime as ort
 
 from hvexport.runtime.backends.base import SessionOptions
-from hvexport.runtime.backends.session import Kernel, Session, refusal, refusals
+from hvexport.runtime.backends.session import Kernel, Session, as_session_error, session_error
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.machine import usable_cores
 from hvexport.runtime.tensor_spec import Array
@@ -48,7 +48,7 @@ class OnnxRuntimeSession(Session):
             self._scratch = tempfile.TemporaryDirectory(prefix="hvexport-")
             options.enable_profiling = True
             options.profile_file_prefix = str(Path(self._scratch.name, "profile"))
-        with refusals("ONNX Runtime cannot load the model"):
+        with as_session_error("ONNX Runtime cannot load the model"):
             self._session = ort.InferenceSession(
                 model, options, [provider], disabled_optimizers=disabled, enable_fallback=False
             )
@@ -69,7 +69,7 @@ class OnnxRuntimeSession(Session):
         try:
             outputs: list[Array] = self._session.run(self.output_names, feeds)
         except Exception as error:
-            raise refusal("ONNX Runtime cannot run the model", error) from error
+            raise session_error("ONNX Runtime cannot run the model", error) from error
         return outputs
 
     def profile(self, feeds: Mapping[str, Array], runs: int = 10) -> list[Kernel]:

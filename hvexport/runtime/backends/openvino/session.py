@@ -14,7 +14,7 @@ import numpy as np
 import openvino as ov
 
 from hvexport.runtime.backends.base import SessionOptions
-from hvexport.runtime.backends.session import Kernel, Session, refusal, refusals
+from hvexport.runtime.backends.session import Kernel, Session, as_session_error, session_error
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tensor_spec import Array
 
@@ -61,7 +61,7 @@ class OpenVinoSession(Session):
             config = {key: value for key, value in config.items() if key in supported}
             if device.startswith("NPU"):
                 config[HINT] = "f16"  # its only float type; the candidate's tolerance is unchanged
-        with refusals(f"OpenVINO cannot load the model on {device}"):
+        with as_session_error(f"OpenVINO cannot load the model on {device}"):
             self._compiled = core().compile_model(core().read_model(model), device, config)
         self._request = self._compiled.create_infer_request()
         self._busy = threading.Lock()
@@ -85,7 +85,7 @@ class OpenVinoSession(Session):
                     request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
                 return request.infer().to_tuple()  # type: ignore[no-any-return]
             except RuntimeError as error:
-                raise refusal("OpenVINO cannot run the model", error) from error
+                raise session_error("OpenVINO cannot run the model", error) from error
 
     def profile(self, feeds: Mapping[str, Array], runs: int = 10) -> list[Kernel]:
         for _ in range(3):

@@ -56,5 +56,5 @@ class TensorRtBackend(Backend):
         engines = [index for index, role in enumerate(roles) if role == ENGINE]
         return engines[-1:] or super().deployed(roles)
 
-    def progress_without_running(self, roles: Sequence[str]) -> str:
+    def build_status(self, roles: Sequence[str]) -> str:
         return "built, not run" if ENGINE in roles else "ONNX written, not built"

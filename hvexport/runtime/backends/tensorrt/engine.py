@@ -15,7 +15,7 @@ from hvexport.runtime.backends.tensorrt.options import EngineOptions
 from hvexport.runtime.bench.profile import module_of
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.machine import is_installed
-from hvexport.runtime.records import write_whole
+from hvexport.runtime.records import write_atomically
 
 INSTALL = "pip install 'hvexport[tensorrt]', or 'hvexport[tensorrt-rtx]' to build with no GPU"
 _OLDEST = (10, 3)
@@ -117,7 +117,7 @@ def build_engine(
         )
     if timing_cache and (timings := config.get_timing_cache()) is not None:
         timing_cache.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(timing_cache, bytes(timings.serialize()))
+        write_atomically(timing_cache, bytes(timings.serialize()))
     return bytes(engine)
 
 

@@ -20,7 +20,7 @@ _TO_NHWC, _TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
 _SPATIAL = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize")
 
 
-def on_map(storage: Storage, node: ir.Node) -> bool:
+def on_feature_map(storage: Storage, node: ir.Node) -> bool:
     view, output = storage.view(node.inputs[0]), node.outputs[0]
     if node not in storage.token_region or len(view.dims) != 4 or len(node.outputs) > 1:
         return False
@@ -57,4 +57,4 @@ def _only_feeds_spatial_ops(value: ir.Value) -> bool:
     return True
 
 
-RULES = dict.fromkeys(_SPATIAL, on_map)
+RULES = dict.fromkeys(_SPATIAL, on_feature_map)

@@ -13,7 +13,7 @@ from hvexport.graph.shapes import dims
 from hvexport.runtime.tensor_spec import Array
 
 
-def plain_affines(model: ir.Model) -> int:
+def canonicalize_affines(model: ir.Model) -> int:
     graph = model.graph
     return (
         sum(map(_batch_norm, nodes(graph, "BatchNormalization")))

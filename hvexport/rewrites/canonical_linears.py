@@ -17,7 +17,7 @@ from hvexport.graph.layers import name_layers, set_constant
 from hvexport.graph.shapes import dims, known_dims, reshape
 
 
-def plain_linears(model: ir.Model) -> int:
+def canonicalize_linears(model: ir.Model) -> int:
     handlers = {"Gemm": _gemm, "MatMul": _broadcast_weight, "Einsum": _einsum}
     changes = sum(handlers[node.op_type](node) for node in nodes(model.graph, *handlers))
     name_layers(model.graph)
