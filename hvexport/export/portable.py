@@ -18,7 +18,8 @@ from hvexport.export.trials import Trials, make_trials, real_inputs
 from hvexport.graph.files import file_bytes
 from hvexport.graph.shapes import infer_shapes
 from hvexport.graph.statistics import GraphStatistics
-from hvexport.rewrites.pipeline import pipeline
+from hvexport.rewrites.exact.long_norms import long_norms
+from hvexport.rewrites.pipeline import STAGE_LONG_NORMS, Rewrite, pipeline
 from hvexport.runtime.backends.registry import REFERENCE_RUNTIME
 from hvexport.runtime.bundle.manifest import RewriteRecord
 from hvexport.runtime.errors import CheckFailed, InputError
@@ -31,6 +32,9 @@ from hvexport.runtime.tensor_spec import Array
 from hvexport.sources.sampling import Size
 from hvexport.sources.source import Source
 from hvexport.targets.registry import PORTABLE_RUNTIMES
+
+# The share of the tolerance that long sums may use, since other images and lowerings give more.
+_ERROR_MARGIN = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -126,9 +130,10 @@ def _optimise(
     skip: Collection[str],
 ) -> Portable:
     skipped: dict[str, str] = {}
+    last_steps: list[Rewrite] = []
     while True:
         release_memory()
-        steps, model = pipeline({*skip, *skipped}), captured.model.clone()
+        steps, model = pipeline({*skip, *skipped}) + last_steps, captured.model.clone()
         try:
             log.info("rewriting")
             applied = [
@@ -137,6 +142,14 @@ def _optimise(
             describe(model, source)
             log.info("verifying")
             results = verify(model, trials, budget, runtimes, file)
+            error_so_far = max(result.error for result in results)
+            if (
+                not last_steps
+                and error_so_far > _ERROR_MARGIN * budget.fp32_error
+                and long_norms(model)
+            ):
+                last_steps = [STAGE_LONG_NORMS]
+                continue
             if results[-1].failure is not None:
                 raise bisect_passes(source, captured, steps, results[-1], trials, budget)
         except RewriteError as error:

@@ -12,6 +12,7 @@ from hvexport.rewrites.canonical_linears import canonicalize_linears
 from hvexport.rewrites.commute import commute_layers
 from hvexport.rewrites.drop_expands import drop_expands
 from hvexport.rewrites.exact import EXACT
+from hvexport.rewrites.exact.long_norms import stage_long_norms
 from hvexport.rewrites.hoist_rows import hoist_rows
 from hvexport.rewrites.join_transposes import join_transposes
 from hvexport.rewrites.key_bias import drop_key_biases
@@ -57,6 +58,11 @@ _SPEED = [
     Rewrite("gathers", "chains of copies made one Gather", merge_into_gathers),
     Rewrite("transposes", "pairs of transposes joined", join_transposes),
 ]
+
+
+STAGE_LONG_NORMS = Rewrite(
+    "long-norms", "norms summed in two stages", stage_long_norms, optional=False
+)
 
 
 def pipeline(skip: Collection[str] = ()) -> list[Rewrite]:

@@ -197,3 +197,15 @@ def test_the_field_cases_on_real_images(data_folder, tmp_path):
                 for session in sessions:
                     (got,) = session.infer([x.numpy() for x in tree_leaves((args, kwargs))])
                     assert relative_error(got, expected) < case.get("tolerance", 1e-4), name
+
+
+@pytest.mark.parametrize(
+    ("groups", "options"), [(1, {"batch": "dynamic"}), (2, {}), (1, {"dynamic_size": True})]
+)
+def test_a_norm_over_a_large_flat_map_is_summed_in_stages(tmp_path, groups, options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.GroupNorm(groups, 8)).eval()
+    size = 128 if "dynamic_size" in options else 384
+    result = hvexport.export_onnx(model, tmp_path / "m.onnx", size=size, **options)
+    assert {step.name: step.count for step in result.graph.rewrites}.get("long-norms") == 1
+    assert max(result.graph.errors.values()) < 1e-4 / 3

@@ -37,7 +37,6 @@ class Native(Target):
     cost_model = CostModel(_saving, depthwise=False, sums_fours=True)
     precisions = ("fp32", "int8")
     is_optional = True
-    export_note = "no kernels were compiled: `hvexport build --target native` compiles them"
 
     def require_machine(self) -> None:
         find_backend(self.name).require()
