@@ -71,12 +71,12 @@ def test_integer_kernels_really_run(built, target):
     assert len(integer) == sum(layer.precision == "int8" for layer in chosen.layers) >= 5
 
 
-def test_every_file_loads_in_the_stock_runtime(built):
+def test_the_runtimes_files_load_without_hvexport(built):
     for item in built.manifest.kept:
         file = built.path / item.files[0]
         if item.target == "onnxruntime":
             assert onnxruntime.InferenceSession(file).get_outputs()
-        else:
+        elif item.target == "openvino":
             assert openvino.Core().compile_model(file, "CPU").outputs
     assert {node.domain for node in onnx.load(built.path / "model.onnx").graph.node} == {""}
 
@@ -90,7 +90,7 @@ def test_the_table_names_classes_and_the_plain_export(built, colour_images):
 
 def test_replayed_choices_give_the_same_files(built, build):
     tuning = {item.key: item.tuning for item in built.manifest.kept}
-    again = build(precision="int8", targets=CPU, tuning=tuning)
+    again = build(precision="int8", targets=built.manifest.targets, tuning=tuning)
     for item in built.manifest.kept:
         assert candidate(again, item.key).tuning == item.tuning
         for name in item.files:

@@ -34,7 +34,7 @@ def test_an_unsupported_operator_is_reported_with_its_module():
 
 
 def test_an_unknown_compute_capability_lists_the_known_ones():
-    with pytest.raises(InputError, match=r"'1\.0'.*knows.*86"):
+    with pytest.raises(InputError, match=r"'1\.0'.*supports.*86"):
         build_engine(colour_model(), EngineOptions(compute_capabilities=["1.0"]))
 
 
