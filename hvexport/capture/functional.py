@@ -60,6 +60,21 @@ def prepare_directly(program: ExportedProgram, registry: ONNXRegistry) -> bool:
     return True
 
 
+def promote_where_operands(program: ExportedProgram) -> None:
+    """Casts the integer in `where(mask, 0, -inf)`, since PyTorch 2.10's own pass fails on it."""
+    aten, graph = torch.ops.aten, program.graph
+    for node in graph.find_nodes(op="call_function", target=aten.where.Scalar):
+        if isinstance(node.args[1], int) and isinstance(node.args[2], float):
+            node.update_arg(1, float(node.args[1]))
+    for node in graph.find_nodes(op="call_function", target=aten.where.ScalarOther):
+        tensor, dtype = node.args[1], node.meta["val"].dtype
+        if tensor.meta["val"].dtype != dtype:
+            with graph.inserting_before(node):
+                cast = graph.call_function(aten._to_copy.default, (tensor,), {"dtype": dtype})
+            cast.meta = {**node.meta, "val": tensor.meta["val"].to(dtype)}
+            node.update_arg(1, cast)
+
+
 def _out_of_place(node: Node) -> Any:
     """`add` for `add_`, if it gives the same type."""
     target: Any = node.target

@@ -41,6 +41,7 @@ def translate(program: ExportedProgram, opset: int, symbols: Mapping[Any, str]) 
     registry, model = _registry(), None
     drop_empty_writes(program)
     select_masked_writes(program)
+    functional.promote_where_operands(program)
     if functional.prepare_directly(program, registry):
         with suppress(InputError):  # if this fails, the decomposed program may still translate
             model = _translate(program, opset)

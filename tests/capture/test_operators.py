@@ -171,6 +171,7 @@ OTHERS = {
     "cropping pad": lambda x: F.pad(F.pad(x, (-1, 2, 1, -3), value=2), (1, 2, 2, 0), "reflect"),
     "chunks": lambda x: torch.cat(x.chunk(3, 3)[::-1], 3) * x.split([1, 3], 1)[0],
     "mixed types": lambda x: x * torch.arange(x.shape[3]) / 2 + (x > 0),
+    "where of mixed types": lambda x: torch.where(x > 0, (x > 1).long(), 0.5) * x,
     "slice assignment": masked_by_slices,
     "write through a view": written_through_a_view,
     "no_grad": without_gradients,
@@ -189,6 +190,8 @@ def test_hard_operators_are_exact_and_build_on_tensorrt(name):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_operators_are_exact(name):
+    if name == "lanczos" and not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"):
+        pytest.skip("this release of PyTorch has no Lanczos filter")
     assert_exact(OTHERS[name], (10, 13), batch="dynamic")
 
 
