@@ -36,7 +36,7 @@ class _Steps:
 
     def __init__(self, kernel: Kernel, op: Attention) -> None:
         self.kernel, self.op, self.lanes = kernel, op, kernel.isa.lanes
-        self.block = max(PANEL, 2 * self.lanes)
+        self.block = kernel.isa.block_vectors * self.lanes
         self.query, self.key, self.value = map(kernel.address, op.operands)
         self.destination = kernel.address(op.destination)
         self.channels = kernel.buffer((max(op.query.width, op.value.width) + 8) * self.block)
@@ -48,7 +48,7 @@ class _Steps:
     def run(self, head: Index, first: Index, count: int) -> None:
         vectors = -(-count // self.lanes)
         self._load_queries(head, first, count)
-        shares = self._softmax(self._score(head, first, vectors))
+        shares = self._softmax(head, self._score(head, first, vectors))
         self._weigh_values(head, shares)
         self._store_results(head, first, count)
 
@@ -82,11 +82,12 @@ class _Steps:
                 top.value = top.value.maximum(x)
         return highest
 
-    def _softmax(self, highest: list[Variable]) -> list[Value]:
+    def _softmax(self, head: Index, highest: list[Variable]) -> list[Value]:
         """Leaves the division for later, and returns the factor that each query then needs."""
         kernel = self.kernel
         totals = [Variable(top.value.like(0)) for top in highest]
         for key in kernel.loop(0, self.op.key.taps):
+            self._prefetch(head, key)  # this loop leaves the memory idle
             for n, x in enumerate(self._vectors(self.scores, key, len(totals))):
                 power = kernel.functions.exp2((x - highest[n].value).maximum(_LOWEST_POWER))
                 kernel.store(self._at(self.scores, key, n * self.lanes), power)
@@ -114,6 +115,15 @@ class _Steps:
                 rows = [kernel.load(place, "float", side) for place in places]
                 for start, x in zip(starts, _transposed(rows), strict=False):
                     kernel.store(start + channel * 4, x.resized(width))
+
+    def _prefetch(self, head: Index, token: Index) -> None:
+        """The place for one token's result, and that token's operands in the next head."""
+        kernel, op = self.kernel, self.op
+        if op.query.taps == op.key.taps and kernel.is_in_large_tensor(op.key):
+            following = kernel.index(head + 1).minimum(op.rows - 1)
+            for address, rows in zip((self.query, self.key, self.value), op.operands, strict=True):
+                kernel.prefetch(address(following, token), 4 * rows.width)
+            kernel.prefetch(self.destination(head, token), 4 * op.value.width)
 
     def _bias(self, head: Index, first: Index, column: int, key: Index) -> Value:
         kernel, keys = self.kernel, self.op.key.taps

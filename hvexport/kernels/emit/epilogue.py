@@ -5,10 +5,19 @@ from functools import cache
 
 import numpy as np
 
-from hvexport.kernels.emit.code import Element, Index, Value
+from hvexport.kernels.emit.code import BYTES, Element, Index, Value
 from hvexport.kernels.emit.functions import to_bytes
 from hvexport.kernels.emit.kernel import Kernel
-from hvexport.kernels.program import Apply, Constant, Expression, Load, Operator, Result, Rows
+from hvexport.kernels.program import (
+    Apply,
+    Constant,
+    Expression,
+    Load,
+    Operator,
+    Result,
+    Rows,
+    expressions_in,
+)
 from hvexport.runtime.tensor_spec import Array
 
 _ONE, _ZERO = np.ones(1), np.zeros(1)
@@ -35,9 +44,7 @@ class Epilogue:
         self._kernel, self._op, self._gain, self._offset = kernel, op, gain, offset
         self._affine, self._address = cache(self._fold), cache(kernel.address)
         self._constants: dict[tuple[_Affine | Constant, str], Value] = {}
-        self._destinations = {
-            tensor: kernel.address(Rows(tensor.row_starts, tensor.width)) for tensor in op.outputs
-        }
+        self._outputs = {tensor: Rows(tensor.row_starts, tensor.width) for tensor in op.outputs}
         self.lanes = max(4 * kernel.isa.lanes if kernel.isa.lanes < 16 else 32, 16)
         """Columns at a time. Several vectors keep the pipelines full during a polynomial."""
 
@@ -50,6 +57,15 @@ class Epilogue:
             for row in kernel.loop(begin, end):
                 result = kernel.load(buffer + ((row - begin) * stride + column) * 4, "float", lanes)
                 self.store(row, first + column, lanes, result)
+
+    def prefetch(self, row: Index, column: Index, width: int) -> None:
+        """Prefetches what `store` will read and write in large tensors."""
+        kernel = self._kernel
+        loads = (part.rows for part in expressions_in(self._op) if isinstance(part, Load))
+        for rows in (*self._outputs.values(), *loads):
+            if rows.width > 1 and kernel.is_in_large_tensor(rows):
+                item = BYTES[element_of(kernel, rows)]
+                kernel.prefetch(self._address(rows)(row, 0) + column * item, width * item)
 
     def store(self, row: Index, column: Index, lanes: int, result: Value | None) -> None:
         kernel = self._kernel
@@ -94,7 +110,9 @@ class Epilogue:
                 x = _as_floats(x)
             elif _is_quantize(self._op.outputs[tensor]):
                 x = to_bytes(_as_floats(x), kernel.isa.signed_activations)
-            kernel.store(self._destinations[tensor](row, 0) + column * tensor.item_bytes, x)
+            kernel.store(
+                self._address(self._outputs[tensor])(row, 0) + column * tensor.item_bytes, x
+            )
 
     def _fold(self, part: Expression) -> _Affine:
         if isinstance(part, Result):

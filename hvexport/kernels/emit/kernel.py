@@ -24,6 +24,8 @@ PARAMETERS = (
 )
 """As `Kernel` in `host/program.h` declares them."""
 
+_LARGE_TENSOR_BYTES = 256 << 10
+
 Address = Callable[[Index, Index], Value]
 """Takes a row and a tap."""
 
@@ -86,6 +88,13 @@ class Kernel(Code):
             return lambda row, tap: base + down(row - self.begin if in_tile else row) + across(tap)
         anywhere = self.lookup(offsets.ravel())
         return lambda row, tap: base + anywhere(row * rows.taps + tap)
+
+    def is_in_large_tensor(self, rows: Rows) -> bool:
+        """Such rows have probably left the second-level cache, and are worth prefetching."""
+        highest = int(rows.starts.max())
+        if highest < 0 or self.layout.is_in_tile(rows.starts):
+            return False
+        return self.layout.program.owner(highest).bytes >= _LARGE_TENSOR_BYTES
 
     def _pointer(self, base: str, offset: int) -> Value:
         text = f"getelementptr i64, ptr %arguments, i64 {len(self.arguments)}"

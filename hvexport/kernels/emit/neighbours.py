@@ -10,7 +10,7 @@ from hvexport.kernels.emit.kernel import Kernel
 from hvexport.kernels.emit.products import PANEL
 from hvexport.kernels.program import Depthwise, Pool
 
-_DEPTHWISE_COLUMNS = 64
+_DEPTHWISE_COLUMNS, _RUNS_AHEAD = 64, 2
 
 
 def depthwise(kernel: Kernel, op: Depthwise) -> None:
@@ -36,10 +36,18 @@ def depthwise(kernel: Kernel, op: Depthwise) -> None:
                         total.value += pixel * taps[x]
         return sums
 
+    def prefetch(run: Index, channel: Index) -> None:
+        """Only the end of the kernel's last row, since earlier runs have read the rest."""
+        later = kernel.index(run + _RUNS_AHEAD).minimum(len(op.source.starts) - 1)
+        for tap in range(op.source.taps - min(op.run * op.stride, span), op.source.taps):
+            kernel.prefetch(source(later, tap) + channel * 4)
+
     for first, columns in kernel.spans(op.width, _DEPTHWISE_COLUMNS):
         for run in kernel.loop(kernel.begin // op.run, kernel.end // op.run):
             results = buffer + (run * op.run - kernel.begin) * (_DEPTHWISE_COLUMNS * 4)
             for column, lanes in kernel.spans(columns, kernel.isa.lanes):
+                if kernel.is_in_large_tensor(op.source):
+                    prefetch(run, first + column)
                 for output, total in enumerate(convolve(run, first + column, lanes)):
                     kernel.store(results + (output * _DEPTHWISE_COLUMNS + column) * 4, total.value)
         epilogue.store_block((kernel.begin, kernel.end), first, columns, buffer, _DEPTHWISE_COLUMNS)

@@ -83,11 +83,18 @@ def product(kernel: Kernel, op: Product) -> None:
     stride = max(block, epilogue.lanes)
     rows: tuple[Index, Index] = (kernel.begin, kernel.end) if by_rows else (0, op.rows)
     buffer = kernel.buffer(stride * (kernel.task.largest if by_rows else op.rows))
+    usual_rows = kernel.task.largest * 3 // 4 if by_rows else op.rows
 
     def multiply(row: Index, count: int, column: Index, vectors: int) -> Accumulators:
         sums = Accumulators.zeros(kernel, count, vectors, element)
         places = [divmod(index * isa.lanes, PANEL) for index in range(vectors)]
         offsets = [panel * panel_bytes + lane * _STEP_BYTES for panel, lane in places]
+        panels = weights + column * (panel_bytes // PANEL)
+        # Each block of rows prefetches its share of the next columns' weights, so that they come
+        # from memory at an even pace.
+        share = -(-block * _STEP_BYTES // max(usual_rows // count, 1))
+        upcoming = panels + block // PANEL * panel_bytes
+        upcoming += (row - rows[0]) // count * (firsts[-1] * share)
 
         def operands(starts: list[Value], step: Index, w: Value) -> tuple[list[Value], list[Value]]:
             right = [kernel.load(w + offset, element, isa.lanes) for offset in offsets]
@@ -97,11 +104,10 @@ def product(kernel: Kernel, op: Product) -> None:
             for tap in kernel.loop(0, piece.taps):
                 starts = [address(row + n, tap) for n in range(count)]
                 for step in kernel.loop(0, length, joined, unroll=3):
-                    w = weights + column * (panel_bytes // PANEL)
-                    w += (tap * length + step + first) * (PANEL * _STEP_BYTES)
+                    number = first + tap * length + step
+                    w = panels + number * (PANEL * _STEP_BYTES)
                     if op.weight.nbytes >= _PREFETCHED_WEIGHT_BYTES:
-                        for panel in range(block // PANEL, 2 * block // PANEL):  # of the next block
-                            kernel.prefetch(w + panel * panel_bytes, joined * PANEL * _STEP_BYTES)
+                        kernel.prefetch(upcoming + number * share, joined * share)
                     sums.add(
                         *(
                             operands(starts, step + n, w + n * PANEL * _STEP_BYTES)
@@ -116,6 +122,8 @@ def product(kernel: Kernel, op: Product) -> None:
             for row, count in _row_blocks(
                 kernel, rows, op.rows, block_rows(kernel, vectors, element, joined)
             ):
+                for n in range(count):
+                    epilogue.prefetch(row + n, first + column, columns)
                 sums = multiply(row, count, first + column, vectors)
                 sums.save(buffer + ((row - rows[0]) * stride + column) * 4, stride)
         epilogue.store_block(rows, first, width, buffer, stride)
