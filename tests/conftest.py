@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -83,3 +84,10 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HVEXPORT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """A build collects garbage many times, and would walk all that earlier modules left cached."""
+    gc.collect()
+    gc.freeze()

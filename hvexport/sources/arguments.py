@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -96,7 +95,7 @@ def _from_examples(module: nn.Module, options: ModelOptions) -> Arguments:
     for path, tensor in (pairs[slot] for slot in slots):
         name = _input_name(path, positional) if len(slots) > 1 else "input"
         tensor = tensor.detach().cpu()
-        examples[name] = np.array(tensor.float() if tensor.is_floating_point() else tensor)
+        examples[name] = (tensor.float() if tensor.is_floating_point() else tensor).numpy().copy()
         if (dtype := examples[name].dtype.name) not in DTYPES:
             raise InputError(f"the example {name} is {dtype}: give one of {', '.join(DTYPES)}")
         specs.append(InputSpec(name, tuple(tensor.shape), dtype, tensor.dim() > 0))

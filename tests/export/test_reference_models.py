@@ -31,10 +31,13 @@ def test_export_with_padded_windows(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "batch"), list(zip(SMALL, (1, 1, "dynamic"), strict=True)))
-def test_tensorrt_engines(name, batch, tmp_path):
+@pytest.mark.parametrize(
+    "args", [["depths=(1,1,1,1)"], pytest.param([], marks=pytest.mark.slow)], ids=["short", "whole"]
+)
+def test_tensorrt_engines(name, batch, args, tmp_path):
     precisions = ["fp32", "fp16", "int8"]
     built = hvexport.build(
-        name, tmp_path / "b", target="tensorrt", precision=precisions, batch=batch
+        name, tmp_path / "b", target="tensorrt", precision=precisions, batch=batch, args=args
     )
     assert [item.name for item in built.manifest.kept] == precisions
     assert all(item.files[1].endswith(".engine") for item in built.manifest.kept)

@@ -128,8 +128,13 @@ def test_someone_elses_folder_or_file_is_refused_before_the_work(tmp_path, name)
 
 def test_ctrl_c_leaves_the_earlier_bundle_and_nothing_else(folder):
     before = contents(folder.parent)
-    with pytest.raises(KeyboardInterrupt):
-        write_bundle(folder, edit=lambda *_: signal.raise_signal(signal.SIGINT))
+    # A job in the background starts with the signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            write_bundle(folder, edit=lambda *_: signal.raise_signal(signal.SIGINT))
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert contents(folder.parent) == before
 
 
