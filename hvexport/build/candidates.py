@@ -24,7 +24,7 @@ class CandidateResults:
     candidates: list[Candidate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def __add__(self, other: "CandidateResults") -> "CandidateResults":
+    def __add__(self, other: CandidateResults) -> CandidateResults:
         return CandidateResults(self.candidates + other.candidates, self.notes + other.notes)
 
 

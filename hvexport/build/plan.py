@@ -19,17 +19,17 @@ class Plan:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def floats(self) -> list["Request"]:
+    def floats(self) -> list[Request]:
         return [request for request in self._requests() if request.precision != "int8"]
 
     @property
-    def int8(self) -> list["Request"]:
+    def int8(self) -> list[Request]:
         return [request for request in self._requests() if request.precision == "int8"]
 
     def order(self, target: str) -> int:
         return [own.name for own in self.precisions].index(target)
 
-    def _requests(self) -> list["Request"]:
+    def _requests(self) -> list[Request]:
         return [
             Request(target, precision, is_only=len(listed) == 1)
             for precision in PRECISIONS

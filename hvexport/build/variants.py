@@ -61,7 +61,7 @@ class Lowering:
     calibration: Calibration | None = None
     _peaks: dict[tuple[str, int | None], dict[str, float]] = field(default_factory=dict)
 
-    def with_calibration(self, calibration: Calibration) -> "Lowering":
+    def with_calibration(self, calibration: Calibration) -> Lowering:
         return Lowering(self.portable, self.datasets, self.options, self.scratch, calibration)
 
     @cached_property

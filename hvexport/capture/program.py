@@ -58,7 +58,7 @@ class Condition:
         values = {str(symbol): sizes[name] for symbol, name in self.symbols.items()}
         try:
             return self._compiled(values)
-        except (ZeroDivisionError, ValueError):
+        except ZeroDivisionError, ValueError:
             return False
 
     @cached_property

@@ -67,13 +67,13 @@ def _inferred(x: torch.Tensor, given: Sequence[Any], inputs: Sequence[Any]) -> A
 
     free = [size for size in (*x.shape, *inputs[:1]) if not isinstance(size, int)]
     try:
-        wanted = list(map(Fraction, values(x.shape), values(given)))
+        wanted = list(map(Fraction, values(x.shape), values(given), strict=True))
         for count in range(len(free) + 1):
             for factors in combinations(free, count):
                 first, *others = (a / b for a, b in zip(wanted, values(factors), strict=True))
                 if first.denominator == 1 and all(other == first for other in others):
                     return math.prod(factors, start=int(first))
-    except (TypeError, ZeroDivisionError):  # a size that depends on the data, or is zero
+    except TypeError, ZeroDivisionError:  # a size that depends on the data, or is zero
         pass
     return None
 

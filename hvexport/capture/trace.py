@@ -81,7 +81,7 @@ def _with_torchscript(
         _warm_up(source, feeds, axes)
     try:
         model, reads = trace_with_torchscript(source, feeds, axes)
-    except (HvexportError, MemoryError):
+    except HvexportError, MemoryError:
         raise
     except Exception as error:
         raise refusal from error
@@ -217,7 +217,7 @@ def _program(source: Source, feeds: dict[str, Array], axes: Axes) -> Program:
         _warm_up(source, feeds, axes)
     try:
         program = _exported(source, feeds, axes)
-    except (HvexportError, MemoryError):
+    except HvexportError, MemoryError:
         raise
     except Exception as error:
         cause = explain(error, source.module).rstrip(".:")

@@ -33,7 +33,7 @@ class RewriteError(Exception):
 def apply_pass(model: ir.Model, step: Rewrite) -> int:
     try:
         return apply_rewrite(model, step)
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300]

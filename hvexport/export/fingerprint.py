@@ -26,7 +26,7 @@ class Fingerprint:
     bins: list[float]
 
     @classmethod
-    def of(cls, tensor: Array, digits: int = 8) -> "Fingerprint":
+    def of(cls, tensor: Array, digits: int = 8) -> Fingerprint:
         values = np.nan_to_num(tensor.astype(np.float64).ravel(), posinf=0, neginf=0)
         bins: Array = values
         if len(values) > _FINGERPRINT_SIZE:
@@ -39,7 +39,7 @@ class Fingerprint:
             [significant(value, digits) for value in bins],
         )
 
-    def distance(self, now: "Fingerprint") -> float:
+    def distance(self, now: Fingerprint) -> float:
         """An estimate of the relative error between the two tensors."""
         if len(now.bins) != len(self.bins):
             return np.inf
@@ -60,7 +60,7 @@ class OutputFingerprint:
     bins: list[float]
 
     @classmethod
-    def of(cls, outputs: Sequence[Array]) -> "OutputFingerprint":
+    def of(cls, outputs: Sequence[Array]) -> OutputFingerprint:
         values = _joined(outputs)
         options = []
         for axis in channel_axes(values) if outputs[0].dtype.kind == "f" else ():

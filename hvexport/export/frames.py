@@ -26,7 +26,7 @@ class InputFormat:
     frames: Preprocessing | None = None
 
     @classmethod
-    def of(cls, source: Source, uint8_input: bool) -> "InputFormat":
+    def of(cls, source: Source, uint8_input: bool) -> InputFormat:
         if uint8_input and source.preprocessing is None:
             raise InputError(
                 "--uint8-input needs a model whose first input is an RGB or grey image"

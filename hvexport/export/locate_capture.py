@@ -30,7 +30,7 @@ class _Result:
     location: SourceLocation
     size: int
     fingerprint: Fingerprint
-    parents: list["_Result"]
+    parents: list[_Result]
 
 
 class _Recorder(TorchFunctionMode):

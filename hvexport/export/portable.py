@@ -62,7 +62,7 @@ class Portable:
     def notes(self) -> list[str]:
         return [*self.source.notes, *self.captured.notes, *self.trials.notes]
 
-    def unoptimized(self) -> "Portable":
+    def unoptimized(self) -> Portable:
         """The unoptimized export: the same trace with no speed rewrite, also verified."""
         speed = {step.name for step in pipeline() if step.optional and step.name != "simplify"}
         runtimes = list(self.report.errors)

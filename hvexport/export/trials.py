@@ -58,7 +58,7 @@ class Trials:
         yield from self.held
         yield from self.streamed()
 
-    def only(self, *trials: Trial) -> "Trials":
+    def only(self, *trials: Trial) -> Trials:
         return replace(self, held=trials, streamed=tuple)
 
     @property

@@ -56,7 +56,7 @@ class Layer:
     node: ir.Node
 
     @classmethod
-    def at(cls, node: ir.Node | None) -> "Layer | None":
+    def at(cls, node: ir.Node | None) -> Layer | None:
         if node is None or not is_layer(node):
             return None
         weight, bias = constant(node.inputs[1]), operand(node, 2)
@@ -65,7 +65,7 @@ class Layer:
         return cls(node) if node.op_type == "Conv" or weight.ndim == 2 else None
 
     @classmethod
-    def making(cls, value: ir.Value) -> "Layer | None":
+    def making(cls, value: ir.Value) -> Layer | None:
         """The layer whose output is `value`."""
         add = producer(value, "Add")
         layer = cls.at(operands(add)[0].producer() if add else value.producer())

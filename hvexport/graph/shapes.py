@@ -117,7 +117,7 @@ def _infer(node: ir.Node) -> None:
         version = node.graph.opset_imports[node.domain]
         schema = onnx.defs.get_schema(node.op_type, version, node.domain)
         found = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types, data)
-    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError):
+    except onnx.defs.SchemaError, onnx.shape_inference.InferenceError:
         return
     for value in node.outputs:
         if (result := found.get(value.name or "")) is None:
@@ -154,7 +154,9 @@ def _probe(model: ir.Model, values: list[ir.Value]) -> None:
     )
     for value, first, second in zip(values, small, large, strict=True):
         if len(first) == len(second):
-            value.shape = _shape(list(map(_batch_multiple, first.tolist(), second.tolist())))
+            value.shape = _shape(
+                list(map(_batch_multiple, first.tolist(), second.tolist(), strict=True))
+            )
     for node in model.graph:
         if any(value.type is None for value in node.outputs):
             _infer(node)

@@ -86,7 +86,7 @@ class Apply:
     """One of the functions that `emit/functions.py` and the interpreter both define."""
 
     function: str
-    arguments: tuple["Expression", ...]
+    arguments: tuple[Expression, ...]
 
 
 Expression = Result | Load | Constant | Apply

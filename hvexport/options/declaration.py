@@ -5,14 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Generic, TypeVar, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.records import from_json
-
-Given = TypeVar("Given")
-Value = TypeVar("Value")
-Group = TypeVar("Group")
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ NAMES = Kind(list[str], str | list[str], "a list of names in quotes")
 API_ONLY = Kind(None)
 
 
-class Option(Generic[Given, Value]):
+class Option[Given, Value]:
     """A dataclass field that accepts a `Given` and stores the `Value` that `parse` returns.
 
     `parse` raises `ValueError` or `TypeError` for a bad value, and must also accept its own
@@ -88,14 +84,14 @@ def given_types(options: Any) -> dict[str, Any]:
     return {name: get_args(hint)[0] for name, hint in get_type_hints(options).items()}
 
 
-def options_from(options: type[Group], keywords: Mapping[str, Any]) -> Group:
+def options_from[Group](options: type[Group], keywords: Mapping[str, Any]) -> Group:
     for name in keywords:
         if name not in declared(options):
             raise InputError(f"there is no option {name}: {suggestion(name, declared(options))}")
     return options(**keywords)
 
 
-def group_from(group: type[Group], values: Mapping[str, Any], name: str) -> Group:
+def group_from[Group](group: type[Group], values: Mapping[str, Any], name: str) -> Group:
     """A group such as the budget, from a table of some of its fields."""
     hints, checked = get_type_hints(group), {}
     words = {item.name: item.metadata.get("expects", "a number") for item in fields(group)}  # type: ignore[arg-type]

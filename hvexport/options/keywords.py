@@ -5,20 +5,17 @@ import os
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol
 
 from torch import nn
 
 from hvexport.options.declaration import declared, given_types
 
-Keywords = ParamSpec("Keywords")
-Result = TypeVar("Result", covariant=True)
-
 ModelName = str | Path | nn.Module
 Output = str | os.PathLike[str] | None
 
 
-class ModelFunction(Protocol[Keywords, Result]):
+class ModelFunction[**Keywords, Result](Protocol):
     def __call__(
         self,
         model: ModelName,
@@ -28,14 +25,16 @@ class ModelFunction(Protocol[Keywords, Result]):
     ) -> Result: ...
 
 
-def keywords_of(
-    options: Callable[Keywords, object],
-) -> Callable[
-    [Callable[[ModelName, Output, dict[str, Any]], Result]], ModelFunction[Keywords, Result]
-]:
+class _Decorator[**Keywords](Protocol):
+    def __call__[Result](
+        self, function: Callable[[ModelName, Output, dict[str, Any]], Result]
+    ) -> ModelFunction[Keywords, Result]: ...
+
+
+def keywords_of[**Keywords](options: Callable[Keywords, object]) -> _Decorator[Keywords]:
     """The decorated function gets the keywords that its caller gave, as a dictionary."""
 
-    def decorate(
+    def decorate[Result](
         function: Callable[[ModelName, Output, dict[str, Any]], Result],
     ) -> ModelFunction[Keywords, Result]:
         def with_keywords(model: ModelName, output: Output = None, **given: Any) -> Result:

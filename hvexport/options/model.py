@@ -137,6 +137,6 @@ class ModelOptions:
     def has_examples(self) -> bool:
         return self.example_args is not None or self.example_kwargs is not None
 
-    def of_model(self) -> "ModelOptions":
+    def of_model(self) -> ModelOptions:
         """Without the options that a subclass adds."""
         return ModelOptions(**{name: getattr(self, name) for name in declared(ModelOptions)})

@@ -48,7 +48,7 @@ def _literal(text: str) -> Any:
     words = {"true": True, "false": False, "none": None}
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return words.get(text.lower(), text)
 
 
@@ -61,7 +61,7 @@ def parse_args(value: Mapping[str, Any] | Iterable[str]) -> dict[str, Any]:
     return {key: _literal(text) for key, _, text in pairs}
 
 
-def _input(value: Any, name: str = "") -> "InputSpec":
+def _input(value: Any, name: str = "") -> InputSpec:
     """From `[NAME=]SHAPE[:DTYPE]`, a shape, or an example tensor."""
     from hvexport.runtime.tensor_spec import InputSpec, TensorSpec
 
@@ -79,7 +79,7 @@ def _input(value: Any, name: str = "") -> "InputSpec":
     return InputSpec(name, _dims(value), dtype)
 
 
-def parse_inputs(value: Any) -> tuple["InputSpec", ...]:
+def parse_inputs(value: Any) -> tuple[InputSpec, ...]:
     if isinstance(value, Mapping):
         return tuple(_input(shape, name) for name, shape in value.items())
     return tuple(map(_input, [value] if isinstance(value, str) else value))

@@ -124,7 +124,7 @@ def round_point(
         scale,
         encoding.range,
         summary.output,
-        dict(zip(keys, map(RoundedLayer, *parts), strict=True)),
+        dict(zip(keys, map(RoundedLayer, *parts, strict=True), strict=True)),
     )
 
 

@@ -51,8 +51,9 @@ def round_weights(
     width = scaled.shape[2]
     order, compensation = np.arange(width), None
     if covariance is not None:
-        order = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True).numpy()
-        compensation = _compensation_matrix(covariance[:, order][:, :, order], rows)
+        ranked = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True)
+        order = ranked.numpy()
+        compensation = _compensation_matrix(covariance[:, ranked][:, :, ranked], rows)
     others = np.arange(channels)[:, None] ^ ([1, 4, 5] if in_fours else [1])
     partners = others.repeat(taps, 0) * taps + np.tile(np.arange(taps), channels)[:, None]
     pending = np.ascontiguousarray(scaled.transpose(0, 2, 1)[:, order])

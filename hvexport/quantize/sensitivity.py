@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import IO, TypeVar
+from typing import IO
 
 import numpy as np
 import onnx_ir as ir
@@ -16,10 +16,9 @@ from hvexport.runtime.memory import release_memory
 from hvexport.runtime.progress import track
 from hvexport.runtime.tasks.output_error import OutputError
 
-Key = TypeVar("Key", bound=Hashable)
 Replacements = dict[ir.Value, ir.Value]
 """Maps each exact value to its quantized or approximated replacement."""
-ChangedValues = dict[Key, list[str | None]]
+type ChangedValues[Key] = dict[Key, list[str | None]]
 """The names of the values that each quantization point or approximation changes."""
 
 
@@ -65,7 +64,7 @@ def approximation_errors(
     return _output_errors(model, approximated, batches, scores, "ranking activations")
 
 
-def _output_errors(
+def _output_errors[Key: Hashable](
     model: ir.Model,
     approximate: Callable[[ir.Model], dict[Key, Replacements]],
     batches: Sequence[Feeds],
@@ -86,7 +85,7 @@ def _output_errors(
         return _propagated(model, changed, track(batches, activity), scores, errors)
 
 
-def _propagated(
+def _propagated[Key: Hashable](
     model: ir.Model,
     changed: ChangedValues[Key],
     batches: Iterable[Feeds],
@@ -129,7 +128,7 @@ def _smooth_outputs(graph: ir.Graph) -> list[ir.Value]:
     return found
 
 
-def _write_local_errors(
+def _write_local_errors[Key: Hashable](
     copy: ir.Model,
     approximate: Callable[[ir.Model], dict[Key, Replacements]],
     batches: Iterable[Feeds],

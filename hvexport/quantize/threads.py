@@ -6,19 +6,17 @@ a core, that takes far longer than the operators themselves.
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
 from hvexport.sources.threads import torch_threads
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 _MAX_WORKERS = 4  # more would only queue for the GIL, each with its own scratch memory
 
 
-def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def parallel_map[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> list[Result]:
     """A parallel `map` in which each call uses one core."""
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_WORKERS))
     with torch_threads(1), pool:

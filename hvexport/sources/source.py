@@ -154,7 +154,7 @@ def _first_run(
     """A model that checks its input's range gets only values that the preprocessing can give."""
     try:
         return sampler, run(sampler.noise(0))
-    except (AssertionError, ValueError):
+    except AssertionError, ValueError:
         if preprocessing is None or sampler.inputs[0].dtype == "uint8":
             raise
     bounded = replace(sampler, bounds=preprocessing.bounds)

@@ -25,7 +25,7 @@ def pairs(low, high):
 def check_if_valid(tail, size):
     try:
         result = tail(torch.rand(1, 4, *size))
-    except (RuntimeError, ValueError):
+    except RuntimeError, ValueError:
         result = None
     assume(result is not None and result.numel() and result.isfinite().all())
     assert_exact(tail, size)

@@ -32,7 +32,7 @@ def test_stages_compute_what_the_whole_graph_does(seed):
     model = random_graph(Random(seed))
     feeds = inputs(model)
     got, expected = Evaluator(model, model.graph.outputs)(feeds), run(model, feeds).values()
-    assert max(map(relative_error, got, expected)) < 1e-6
+    assert max(map(relative_error, got, expected, strict=True)) < 1e-6
 
 
 def test_any_value_can_be_read_across_branches_and_sequences():

@@ -93,7 +93,9 @@ def test_untrained_weights_repeat_and_leave_the_random_stream_alone():
     assert torch.equal(state, torch.get_rng_state())
     torch.rand(1)
     second = hvexport.create_model("mixformer-b0")
-    assert all(map(torch.equal, first.state_dict().values(), second.state_dict().values()))
+    assert all(
+        map(torch.equal, first.state_dict().values(), second.state_dict().values(), strict=True)
+    )
     assert not any(module.training for module in first.modules())
 
 

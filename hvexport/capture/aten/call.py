@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,13 +17,12 @@ Size = int | ir.Value  # an `ir.Value` is an int64 scalar known only at run time
 # It returns None to leave the call to the stock translation.
 Translation = Callable[..., ir.Value | Sequence[ir.Value] | None]
 TRANSLATIONS: dict[Any, Translation] = {}
-_Function = TypeVar("_Function", bound=Translation)
 
 
-def translates(*names: str) -> Callable[[_Function], _Function]:
+def translates[Function: Translation](*names: str) -> Callable[[Function], Function]:
     """Registers a translation of these overloads, named as in `torch.ops.aten`."""
 
-    def register(function: _Function) -> _Function:
+    def register(function: Function) -> Function:
         for name in names:
             overload = name if "." in name else f"{name}.default"
             TRANSLATIONS[attrgetter(overload)(torch.ops.aten)] = function

@@ -46,7 +46,7 @@ def average_pool(
         modes = {"ceil_mode": int(ceil), "count_include_pad": int(counted)}
         return _pool(op, "AveragePool", x, batched, pads=padding * 2, **window, **modes)
     # With explicit zero padding, every window averages the same number of values.
-    after = list(map(axes.ceil_padding, padding, kernel, stride)) if ceil else padding
+    after = list(map(axes.ceil_padding, padding, kernel, stride, strict=True)) if ceil else padding
     if any(after):
         leading = [0] * (rank(x) - count)
         x = op("Pad", x, [*leading, *padding, *leading, *after])

@@ -21,7 +21,7 @@ _CACHE_LINE = 64
 class Value:
     """A vector, or with 0 `lanes` a scalar. Adding to a pointer moves it by that many bytes."""
 
-    code: "Code"
+    code: Code
     name: str
     element: Element
     lanes: int = 0
@@ -33,72 +33,72 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    def like(self, other: "Value | float") -> "Value":
+    def like(self, other: Value | float) -> Value:
         """A number becomes a constant of this value's type."""
         if isinstance(other, Value):
             return other
         return self.code.number(other, "i64" if self.element == "ptr" else self.element, self.lanes)
 
-    def binary(self, of_floats: str, of_integers: str, other: "Value | float") -> "Value":
+    def binary(self, of_floats: str, of_integers: str, other: Value | float) -> Value:
         instruction = f"{of_floats} contract" if self.element == "float" else of_integers
         text = f"{instruction} {self}, {self.like(other).name}"
         return self.code.emit(self.element, self.lanes, text)
 
-    def __add__(self, other: "Value | float") -> "Value":
+    def __add__(self, other: Value | float) -> Value:
         if self.element == "ptr":
             return self.code.emit("ptr", 0, f"getelementptr i8, {self}, {self.like(other)}")
         return self.binary("fadd", "add", other)
 
-    def __sub__(self, other: "Value | float") -> "Value":
+    def __sub__(self, other: Value | float) -> Value:
         return self.binary("fsub", "sub", other)
 
-    def __rsub__(self, other: float) -> "Value":
+    def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
 
-    def __mul__(self, other: "Value | float") -> "Value":
+    def __mul__(self, other: Value | float) -> Value:
         return self.binary("fmul", "mul", other)
 
-    def __truediv__(self, other: "Value | float") -> "Value":
+    def __truediv__(self, other: Value | float) -> Value:
         return self.binary("fdiv", "udiv", other)
 
-    def __rtruediv__(self, other: float) -> "Value":
+    def __rtruediv__(self, other: float) -> Value:
         return self.like(other) / self
 
-    def __lshift__(self, bits: int) -> "Value":
+    def __lshift__(self, bits: int) -> Value:
         return self.binary("", "shl", bits)
 
     __radd__, __rmul__, __floordiv__ = __add__, __mul__, __truediv__
 
-    def __lt__(self, other: "Value | float") -> "Value":
+    def __lt__(self, other: Value | float) -> Value:
         compare = "fcmp olt" if self.element == "float" else "icmp slt"
         return self.code.emit("i1", self.lanes, f"{compare} {self}, {self.like(other).name}")
 
-    def select(self, if_true: "Value", if_false: "Value") -> "Value":
+    def select(self, if_true: Value, if_false: Value) -> Value:
         text = f"select {self}, {if_true}, {if_false}"
         return self.code.emit(if_true.element, if_true.lanes, text)
 
-    def maximum(self, other: "Value | float") -> "Value":
+    def maximum(self, other: Value | float) -> Value:
         """A NaN in `self` stays."""
         return (self < other).select(self.like(other), self)
 
-    def minimum(self, other: "Value | float") -> "Value":
+    def minimum(self, other: Value | float) -> Value:
         return (self.like(other) < self).select(self.like(other), self)
 
-    def convert(self, instruction: str, element: Element) -> "Value":
+    def convert(self, instruction: str, element: Element) -> Value:
         text = f"{instruction} {self} to {type_name(element, self.lanes)}"
         return self.code.emit(element, self.lanes, text)
 
-    def reinterpret(self, element: Element) -> "Value":
+    def reinterpret(self, element: Element) -> Value:
         lanes = self.lanes * BYTES[self.element] // BYTES[element]
         return self.code.emit(element, lanes, f"bitcast {self} to {type_name(element, lanes)}")
 
-    def shuffle(self, order: Sequence[int], other: "Value | None" = None) -> "Value":
+    def shuffle(self, order: Sequence[int], other: Value | None = None) -> Value:
         """Lanes by number. Those of `other`, which is zero by default, follow this value's."""
         mask = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
         text = f"shufflevector {self}, {other or self.like(0)}, {mask}"
         return self.code.emit(self.element, len(order), text)
 
-    def resized(self, lanes: int, fill: float = 0) -> "Value":
+    def resized(self, lanes: int, fill: float = 0) -> Value:
         """The first `lanes` lanes, or all of them followed by `fill`."""
         if lanes == self.lanes:
             return self

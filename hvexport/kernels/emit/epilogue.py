@@ -31,7 +31,7 @@ class _Affine:
     gain: Array
     offset: Array
 
-    def then(self, gain: Array, offset: Array) -> "_Affine":
+    def then(self, gain: Array, offset: Array) -> _Affine:
         return _Affine(self.source, self.gain * gain, self.offset * gain + offset)
 
 

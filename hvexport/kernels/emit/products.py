@@ -29,7 +29,7 @@ class Accumulators:
     @classmethod
     def zeros(
         cls, kernel: Kernel, rows: int, vectors: int, element: Element = "float"
-    ) -> "Accumulators":
+    ) -> Accumulators:
         return cls(kernel, [[kernel.number(0, element, kernel.isa.lanes)] * vectors] * rows)
 
     def add(self, *steps: tuple[Sequence[Value], Sequence[Value]]) -> None:

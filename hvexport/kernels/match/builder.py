@@ -58,7 +58,7 @@ class Builder:
         # A short innermost axis, such as an image's three colours, would make poor rows.
         inner = 2 if stored.ndim > 2 and stored.shape[-1] < 4 else 1
         copied = self.copy(stored.reshape(-1, np.prod(stored.shape[-inner:], dtype=int)))
-        return copied.reshape(stored.shape).transpose(np.argsort(order))
+        return copied.reshape(stored.shape).transpose(*np.argsort(order))
 
 
 def is_ids(value: Array) -> bool:

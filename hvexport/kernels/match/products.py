@@ -34,7 +34,7 @@ class Weights:
     """For each output: the weights' step times the input's."""
     zero_point: int = 0
 
-    def outputs(self, chosen: slice) -> "Weights":
+    def outputs(self, chosen: slice) -> Weights:
         scale = None if self.scale is None else self.scale[chosen]
         return Weights(self.values[chosen], self.bias[chosen], scale, self.zero_point)
 

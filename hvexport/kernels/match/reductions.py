@@ -106,7 +106,7 @@ def _split_axes(x: Ids, axes: Sequence[int]) -> tuple[Ids, Callable[[Ids], Ids]]
     sizes = [x.shape[axis] for axis in kept]
 
     def restore(result: Ids) -> Ids:
-        return result.reshape(*sizes, *result.shape[1:]).transpose(np.argsort(kept + chosen))
+        return result.reshape(*sizes, *result.shape[1:]).transpose(*np.argsort(kept + chosen))
 
     return x.transpose(kept + chosen).reshape(prod(sizes), -1), restore
 

@@ -28,7 +28,7 @@ class Change:
     def is_identity(self) -> bool:
         return bool((self.pattern == self.neutral).all())
 
-    def by(self, pattern: Array) -> "Change":
+    def by(self, pattern: Array) -> Change:
         return Change(pattern, self.scales)
 
     def is_uniform_along(self, axes: Iterable[int]) -> bool:

@@ -49,7 +49,7 @@ class Frame:
         places = {kind: index for index, (_, kind) in enumerate(shape) if kind is not None}
         return cls(layout, [size for size, _ in shape], places)
 
-    def resized(self, sizes: Dims) -> "Frame":
+    def resized(self, sizes: Dims) -> Frame:
         """The frame of a tensor whose sizes differ only along the given axes."""
         shape = list(self.shape)
         for axis, place in self.places.items():

@@ -16,7 +16,7 @@ class Step(NamedTuple):
         """How many elements stay contiguous. Longer runs make a transpose cheaper."""
         return self.sizes[-1] if self.perm[-1] == len(self.perm) - 1 else 1
 
-    def inverse(self) -> "Step":
+    def inverse(self) -> Step:
         return Step(
             tuple(self.sizes[axis] for axis in self.perm),
             tuple(self.perm.index(axis) for axis in range(len(self.perm))),

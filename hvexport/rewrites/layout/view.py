@@ -79,11 +79,11 @@ class View:
         outer = [digit for digit in self.layout if digit.axis not in axes]
         return (outer if outer + inner == self.layout else home_order(outer)), inner
 
-    def transpose(self, perm: Sequence[int]) -> "View":
+    def transpose(self, perm: Sequence[int]) -> View:
         digits = (replace(digit, axis=list(perm).index(digit.axis)) for digit in self.digits)
         return View(self.base, tuple(self.dims[i] for i in perm), tuple(logical_order(digits)))
 
-    def reshape(self, sizes: Sequence[int]) -> "View | None":
+    def reshape(self, sizes: Sequence[int]) -> View | None:
         """None if the new axes cut across digits, as when a transposed 2 x 3 is read as 2 x 3."""
         for joinable in (_follows_everywhere, _follows_in_memory):
             digits = _regroup(_joined(self.digits, joinable), sizes)

@@ -44,7 +44,7 @@ class Record(dict[Any, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)
 
-    def __call__(self, *args: Any) -> "Record":
+    def __call__(self, *args: Any) -> Record:
         return Record(*args)
 
     def __setstate__(self, state: Any) -> None:
