@@ -18,8 +18,7 @@ from hvexport.export.trials import Trials, make_trials, real_inputs
 from hvexport.graph.files import file_bytes
 from hvexport.graph.shapes import infer_shapes
 from hvexport.graph.statistics import GraphStatistics
-from hvexport.rewrites.exact.long_norms import long_norms
-from hvexport.rewrites.pipeline import STAGE_LONG_NORMS, Rewrite, pipeline
+from hvexport.rewrites.pipeline import MORE_ACCURATE, Rewrite, pipeline
 from hvexport.runtime.backends.registry import REFERENCE_RUNTIME
 from hvexport.runtime.bundle.manifest import RewriteRecord
 from hvexport.runtime.errors import CheckFailed, InputError
@@ -33,7 +32,7 @@ from hvexport.sources.sampling import Size
 from hvexport.sources.source import Source
 from hvexport.targets.registry import PORTABLE_RUNTIMES
 
-# The share of the tolerance that long sums may use, since other images and lowerings give more.
+# The share of the tolerance that an export should stay in, since other images give more error.
 _ERROR_MARGIN = 1 / 3
 
 
@@ -143,13 +142,10 @@ def _optimise(
             log.info("verifying")
             results = verify(model, trials, budget, runtimes, file)
             error_so_far = max(result.error for result in results)
-            if (
-                not last_steps
-                and error_so_far > _ERROR_MARGIN * budget.fp32_error
-                and long_norms(model)
-            ):
-                last_steps = [STAGE_LONG_NORMS]
-                continue
+            if not last_steps and error_so_far > _ERROR_MARGIN * budget.fp32_error:
+                last_steps = [step for step in MORE_ACCURATE if step.apply(model)]
+                if last_steps:
+                    continue
             if results[-1].failure is not None:
                 raise bisect_passes(source, captured, steps, results[-1], trials, budget)
         except RewriteError as error:

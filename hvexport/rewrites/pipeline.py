@@ -12,6 +12,7 @@ from hvexport.rewrites.canonical_linears import canonicalize_linears
 from hvexport.rewrites.commute import commute_layers
 from hvexport.rewrites.drop_expands import drop_expands
 from hvexport.rewrites.exact import EXACT
+from hvexport.rewrites.exact.final_sigmoids import expand_final_sigmoids
 from hvexport.rewrites.exact.long_norms import stage_long_norms
 from hvexport.rewrites.hoist_rows import hoist_rows
 from hvexport.rewrites.join_transposes import join_transposes
@@ -60,9 +61,11 @@ _SPEED = [
 ]
 
 
-STAGE_LONG_NORMS = Rewrite(
-    "long-norms", "norms summed in two stages", stage_long_norms, optional=False
-)
+# These trade speed for accuracy, and are added only where the export needs them.
+MORE_ACCURATE = [
+    Rewrite("long-norms", "norms summed in two stages", stage_long_norms, optional=False),
+    Rewrite("sigmoids", "final sigmoids written with Exp", expand_final_sigmoids, optional=False),
+]
 
 
 def pipeline(skip: Collection[str] = ()) -> list[Rewrite]:

@@ -210,7 +210,8 @@ def test_a_keyword_only_image_needs_no_example():
 
 def test_a_scripted_module():
     module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU())
-    assert_matches(exported(torch.jit.script(module), 8, batch="dynamic"), module, (3, 3, 8, 8))
+    scripted = torch.jit._script.script(module)  # torch 2.16 has no public name for it
+    assert_matches(exported(scripted, 8, batch="dynamic"), module, (3, 3, 8, 8))
 
 
 def test_a_message_names_the_users_line():

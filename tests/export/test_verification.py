@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from exporting import CPU, After, assert_matches, exported
+from exporting import CPU, After, assert_matches, exported, op_types
 from PIL import Image
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -209,3 +209,13 @@ def test_a_norm_over_a_large_flat_map_is_summed_in_stages(tmp_path, groups, opti
     result = hvexport.export_onnx(model, tmp_path / "m.onnx", size=size, **options)
     assert {step.name: step.count for step in result.graph.rewrites}.get("long-norms") == 1
     assert max(result.graph.errors.values()) < 1e-4 / 3
+
+
+@pytest.mark.parametrize(("bias", "sigmoids_left"), [(0, 2), (-5, 1), (-14, 1)])
+def test_only_very_small_scores_get_the_slower_sigmoid(bias, sigmoids_left):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Sigmoid(), nn.Conv2d(8, 2, 3), nn.Sigmoid())
+    nn.init.constant_(model[2].bias, bias)
+    content = exported(model, 16)
+    assert op_types(content).count("Sigmoid") == sigmoids_left
+    assert_matches(content, model, (1, 3, 16, 16))

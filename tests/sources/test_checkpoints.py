@@ -176,7 +176,7 @@ def test_pickled_code_is_never_run(save, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_whole_models_are_refused(tmp_path):
     torch.save(net(1), tmp_path / "whole.pt")
-    torch.jit.script(net(1)).save(tmp_path / "script.pt")
+    torch.jit._script.script(net(1)).save(tmp_path / "script.pt")
     for name in ("whole.pt", "script.pt"):
         with pytest.raises(InputError, match=r"save `model.state_dict\(\)`"):
             read_checkpoint(tmp_path / name)

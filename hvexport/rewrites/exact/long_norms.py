@@ -17,7 +17,7 @@ from hvexport.graph.shapes import dims, reshape
 _LONGEST_SINGLE_SUM = 1 << 14
 
 
-def long_norms(model: ir.Model) -> list[ir.Node]:
+def _long_norms(model: ir.Model) -> list[ir.Node]:
     found = []
     for node in nodes(model.graph, "LayerNormalization", "InstanceNormalization"):
         x, sizes = operands(node)[0], dims(node.inputs[0])
@@ -30,7 +30,7 @@ def long_norms(model: ir.Model) -> list[ir.Node]:
 
 
 def stage_long_norms(model: ir.Model) -> int:
-    for node in (found := long_norms(model)):
+    for node in (found := _long_norms(model)):
         emit, (x, *terms), first = Emitter(node), operands(node), _first_axis(node)
         rank, sizes = len(x.shape or ()), dims(x)
         axes = list(range(first, rank))
