@@ -31,7 +31,7 @@ class Fingerprint:
         bins: Array = values
         if len(values) > _FINGERPRINT_SIZE:
             draws = np.random.RandomState(0).randint(
-                0, 2 * _FINGERPRINT_SIZE, len(values), np.int32
+                0, 2 * _FINGERPRINT_SIZE, len(values), dtype=np.int32
             )
             bins = np.bincount(draws // 2, values * (1 - 2 * (draws % 2)), _FINGERPRINT_SIZE)
         return cls(

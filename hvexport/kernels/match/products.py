@@ -1,5 +1,6 @@
 """Linears and convolutions. A convolution is a product whose rows list their neighbours."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -91,7 +92,7 @@ def transposed_convolution(
         raise UnsupportedError("its patches overlap, or it has padding or groups")
     matrix = weights.values.transpose(2, 3, 1, 0).reshape(-1, inputs)
     y = linear(
-        builder, np.moveaxis(x, 1, -1), Weights(matrix, np.tile(weights.bias, np.prod(kernel)))
+        builder, np.moveaxis(x, 1, -1), Weights(matrix, np.tile(weights.bias, math.prod(kernel)))
     )
     batch, height, width, _ = y.shape
     y = y.reshape(batch, height, width, *kernel, outputs).transpose(0, 5, 1, 3, 2, 4)
@@ -146,7 +147,7 @@ def _dense_convolution(builder: Builder, pixels: Ids, weights: Weights, window: 
     pieces, columns, first = [], [], 0
     for piece in pieces_of(pixels.reshape(-1, channels)):
         patches = window.patches(window.padded(piece.starts.reshape(*pixels.shape[:3], -1)))
-        pieces.append(Rows(patches.reshape(np.prod(patches.shape[:3]), -1), piece.width))
+        pieces.append(Rows(patches.reshape(math.prod(patches.shape[:3]), -1), piece.width))
         own = values[:, first : (first := first + piece.taps * piece.width)]
         own = own.reshape(len(values), piece.taps, piece.width, -1).transpose(0, 1, 3, 2)
         columns.append(own.reshape(len(values), -1))
