@@ -30,7 +30,14 @@ def test_export_with_padded_windows(tmp_path):
     assert_exact_at_low_rank("mixformer-b1", tmp_path, size="256x320")
 
 
-@pytest.mark.parametrize(("name", "batch"), list(zip(SMALL, (1, 1, "dynamic"), strict=True)))
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [
+        ("mixformer-b1", 1),
+        pytest.param("transcnn-small", 1, marks=pytest.mark.slow),
+        ("hat-net-tiny", "dynamic"),
+    ],
+)
 @pytest.mark.parametrize(
     "args", [["depths=(1,1,1,1)"], pytest.param([], marks=pytest.mark.slow)], ids=["short", "whole"]
 )
