@@ -6,3 +6,9 @@ import os
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+# People set a huge timeout to mean "no limit", but the hub's HTTP client overflows past 24 days.
+_LONGEST_TIMEOUT_S = 2_000_000
+for _name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+    if os.environ.get(_name, "").isdecimal():
+        os.environ[_name] = str(min(int(os.environ[_name]), _LONGEST_TIMEOUT_S))
