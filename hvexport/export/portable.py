@@ -141,8 +141,7 @@ def _optimise(
             describe(model, source)
             log.info("verifying")
             results = verify(model, trials, budget, runtimes, file)
-            error_so_far = max(result.error for result in results)
-            if not last_steps and error_so_far > _ERROR_MARGIN * budget.fp32_error:
+            if not last_steps and _needs_more_accuracy(results, budget):
                 last_steps = [step for step in MORE_ACCURATE if step.apply(model)]
                 if last_steps:
                     continue
@@ -164,6 +163,16 @@ def _optimise(
         before, after = GraphStatistics.of(captured.model), GraphStatistics.of(model)
         report = GraphReport(_summed(applied), before, after, errors, trials.shapes, skipped)
         return Portable(model, report, source, captured, trials, budget)
+
+
+def _needs_more_accuracy(results: Sequence[Parity], budget: Budget) -> bool:
+    """Only the reference runtime must leave a margin.
+
+    OpenVINO's rounding depends on its thread count, and the graph must not depend on how busy the
+    machine was.
+    """
+    shares = {REFERENCE_RUNTIME: _ERROR_MARGIN}
+    return any(r.error > budget.fp32_error * shares.get(r.target, 1) for r in results)
 
 
 def verify(

@@ -13,6 +13,7 @@ def assert_exact_at_low_rank(name, folder, **options):
     graph = hvexport.export_onnx(name, folder / "model.onnx", **options).graph
     assert not graph.skipped and graph.after.rank <= 5 < graph.before.rank
     assert set(graph.errors) == {"onnxruntime", "openvino"} and max(graph.errors.values()) < 1e-4
+    return graph
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -24,6 +25,11 @@ def test_export(name, tmp_path):
 @pytest.mark.parametrize("name", CATALOG)
 def test_export_with_a_dynamic_batch(name, tmp_path):
     assert_exact_at_low_rank(name, tmp_path, batch="dynamic")
+
+
+def test_a_busy_machine_does_not_get_a_slower_graph(tmp_path, busy_machine):
+    graph = assert_exact_at_low_rank("hat-net-tiny", tmp_path)
+    assert "long-norms" not in [step.name for step in graph.rewrites]
 
 
 def test_export_with_padded_windows(tmp_path):
