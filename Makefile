@@ -7,7 +7,7 @@ READY := .venv/.installed
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet --editable '.[tensorrt-rtx]' --group test
+	$(BIN)/pip install --quiet --editable '.[hf,tensorrt-rtx]' --group test
 	touch $@
 
 test: $(READY)
@@ -21,7 +21,7 @@ test-oldest: $(READY)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
-		--editable '.[tensorrt-rtx]' --group test
+		--editable '.[hf,tensorrt-rtx]' --group test
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(READY)

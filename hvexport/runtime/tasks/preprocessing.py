@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.tasks.geometry import Geometry
 from hvexport.runtime.tensor_spec import TensorSpec
 
 if TYPE_CHECKING:
@@ -94,15 +95,22 @@ class Preprocessing:
         """The uint8 (H, W, C) image after resizing and cropping."""
         from PIL import Image
 
-        decoded = _decode(image, "RGB" if len(self.mean) == 3 else "L")
-        height, width = self._resized(decoded.height, decoded.width)
+        decoded = decode_image(image, "RGB" if len(self.mean) == 3 else "L")
+        geometry = self.geometry(decoded.height, decoded.width)
+        height, width = geometry.resized
         if height * width > MAX_PIXELS:
             raise InputError(f"{image} is too narrow to resize ({decoded.width}x{decoded.height})")
         resized = decoded.resize((width, height), Image.Resampling[self.interpolation.upper()])
         fill = tuple(round(255 * v) if self.crop_mode == "border" else 0 for v in self.mean)
         canvas = Image.new(resized.mode, self.size[::-1], fill)
-        canvas.paste(resized, (_offset(width, self.size[1]), _offset(height, self.size[0])))
+        canvas.paste(resized, geometry.offset[::-1])
         return np.array(canvas).reshape(*self.size, -1)
+
+    def geometry(self, height: int, width: int) -> Geometry:
+        """Where an upright image of this size lies in the input."""
+        resized = self._resized(height, width)
+        top, left = map(_offset, resized, self.size)
+        return Geometry((height, width), resized, (top, left), self.size)
 
     def normalise(self, frames: np.ndarray) -> np.ndarray:
         """uint8 (..., H, W, C) to float32 (..., C, H, W)."""
@@ -154,7 +162,8 @@ def _offset(side: int, target: int) -> int:
     return (target - side) // 2 if target > side else -round((side - target) / 2)
 
 
-def _decode(image: ImageSource, mode: str) -> "Image":
+def decode_image(image: ImageSource, mode: str = "RGB") -> "Image":
+    """The upright image, in one of Pillow's modes."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = f"{image} has over {MAX_PIXELS // 10**6} million pixels: shrink or remove it"
