@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -23,6 +24,10 @@ class Loaded:
     labels: tuple[str, ...] | None = None
     size_hint: str = "Give the size that it takes with --size, or its inputs with --input"
     prepare: Callable[[Callable[[], object]], None] | None = None
+    task: str | None = None
+    """The task's name, where the source says which it is."""
+    task_settings: dict[str, Any] = field(default_factory=dict)
+    """Fields of that task that the source knows, such as a segmenter's `ignore_index`."""
 
     @property
     def is_classifier(self) -> bool:
