@@ -1,38 +1,50 @@
-"""Image preprocessing, which matches timm's evaluation transform."""
+"""Image preprocessing, which matches timm's evaluation transform or a transformers processor."""
 
 import math
+import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.tasks.geometry import Geometry
+from hvexport.runtime.tasks.geometry import Geometry, centred_offset, shorter_side_size
 from hvexport.runtime.tensor_spec import TensorSpec
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-ImageSource: TypeAlias = "str | Path | Image"
+ImageSource: TypeAlias = "str | Path | Image | np.ndarray"
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest", "lanczos", "box", "hamming")
-CROP_MODES = ("center", "squash", "border")
+CROP_MODES = ("center", "squash", "border", "letterbox", "shorter")
+ANCHORS = ("center", "top-left")
 MAX_PIXELS = 120_000_000
 
-_FORMAT_VERSION = 1
+_CHOICES = {
+    "crop_mode": CROP_MODES,
+    "interpolation": INTERPOLATIONS,
+    "anchor": ANCHORS,
+    "to_multiple": ("down", "up", "pad"),
+    "rounding": ("timm", "transformers"),
+}
+_VERSION_1_FIELDS = ("size", "mean", "std", "crop", "crop_mode", "interpolation")
+_LUMA_WEIGHTS = (19595, 38470, 7471)  # Pillow's ITU-R 601 weights, in units of 1/65536
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize to `size / crop`, cut out the centre, scale to 0..1 and normalise.
+    """Resize, crop or pad, scale to 0..1 and normalise. Three means are RGB, and one is grey.
 
-    `crop_mode` says what is resized to fit: the short side (`center`), both sides (`squash`) or
-    the long side (`border`). A mean of three values means RGB, and of one value grey.
+    Three values of `crop_mode` resize to `size / crop` and cut out the centre. They fit the short
+    side (`center`), both sides (`squash`) or the long side (`border`). The other two keep the whole
+    image and ignore `crop`: `letterbox` fits the long side and pads to `size`, and `shorter`
+    resizes the short side to `min(size)`, so that the input's size follows the image's shape.
     """
 
     size: tuple[int, int] = (224, 224)
@@ -41,6 +53,18 @@ class Preprocessing:
     crop: float = 0.875
     crop_mode: str = "center"
     interpolation: str = "bicubic"
+    fill: tuple[float, ...] = (114.0,)
+    """The colour of the padding of `letterbox` and `shorter`, from 0 to 255."""
+    anchor: str = "center"
+    """Where the image lies within that padding."""
+    max_side: int | None = None
+    """With `shorter`, the image shrinks further if its long side would exceed this."""
+    multiple: int = 1
+    """With `shorter`, both sides of the input are multiples of this."""
+    to_multiple: str = "down"
+    """How they get there: by resizing `down` or `up`, or by padding (`pad`)."""
+    rounding: str = "timm"
+    """The library to follow where a crop's offset or a letterboxed side is not a whole number."""
 
     def __post_init__(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
@@ -55,36 +79,71 @@ class Preprocessing:
             raise InputError(
                 f"crop is the fraction of each side to keep, such as 0.875, not {self.crop}"
             )
-        for name, choices in (("crop_mode", CROP_MODES), ("interpolation", INTERPOLATIONS)):
+        for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if len(self.fill) not in (1, len(self.mean)) or not all(0 <= v <= 255 for v in self.fill):
+            raise InputError(
+                f"fill takes one value from 0 to 255, or one for each channel, not {self.fill}"
+            )
+        if self.multiple < 1:
+            raise InputError(f"multiple must be 1 or more, not {self.multiple}")
+        if self.size_varies and self.max_side is not None and self.max_side < min(self.size):
+            raise InputError(
+                f"max_side {self.max_side} limits the longer side, so it cannot be below the "
+                f"shorter side, {min(self.size)}"
+            )
 
     def __str__(self) -> str:
-        mean, std = (" ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std))
-        return (
-            f"{'RGB' if len(self.mean) == 3 else 'grey'} {self.size[0]}x{self.size[1]}, "
-            f"{self.interpolation}, {self.crop_mode} crop {self.crop:g}, mean {mean}, std {std}"
+        mean, std, fill = (
+            " ".join(f"{v:.4g}" for v in values) for values in (self.mean, self.std, self.fill)
         )
+        size, steps = f"{self.size[0]}x{self.size[1]}", [self.interpolation]
+        if self.size_varies:
+            size = f"with the shorter side {min(self.size)}"
+            size += f" and the longer at most {self.max_side}" if self.max_side else ""
+            if self.multiple > 1:
+                how = "padded" if self.pads else f"rounded {self.to_multiple}"
+                steps.append(f"{how} to a multiple of {self.multiple}")
+        else:
+            steps.append("letterbox" if self.pads else f"{self.crop_mode} crop {self.crop:g}")
+        steps += [f"anchor {self.anchor}", f"fill {fill}"] if self.pads else []
+        colour = "RGB" if len(self.mean) == 3 else "grey"
+        return f"{colour} {size}, {', '.join(steps)}, mean {mean}, std {std}"
+
+    @property
+    def size_varies(self) -> bool:
+        """Whether the input's size follows the image's, which needs a model of dynamic size."""
+        return self.crop_mode == "shorter"
+
+    @property
+    def pads(self) -> bool:
+        """Whether `fill` and `anchor` apply."""
+        return self.crop_mode == "letterbox" or (self.size_varies and self.to_multiple == "pad")
 
     def to_json(self) -> dict[str, Any]:
-        fields = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
-        return {"version": _FORMAT_VERSION, **fields}
+        """Version 1, which older releases read, unless a newer field or mode is in use."""
+        stored = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        newer = (item for item in fields(self) if item.name not in _VERSION_1_FIELDS)
+        if self.pads or self.size_varies or any(getattr(self, f.name) != f.default for f in newer):
+            return {"version": 2, **stored}
+        return {"version": 1, **{name: stored[name] for name in _VERSION_1_FIELDS}}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Preprocessing":
-        fields: dict[str, Any] = {
+        stored: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in data.items()
         }
-        if (version := fields.pop("version", None)) != _FORMAT_VERSION:
+        if (version := stored.pop("version", None)) not in (1, 2):
             raise InputError(f"preprocessing format {version} is not known here: upgrade hvexport")
         try:
-            return cls(**fields)
+            return cls(**stored)
         except TypeError as error:
             raise InputError(f"the stored preprocessing is damaged: {error}") from error
 
     def __call__(self, image: ImageSource) -> np.ndarray:
-        """The float32 (C, H, W) input for a file or a Pillow image."""
-        return self.normalise(self.frame(image))
+        """The float32 (C, H, W) input for a file, a Pillow image or a uint8 array."""
+        return self.normalise(self._pixels(image))
 
     def sample(self, image: ImageSource, spec: TensorSpec[int | str]) -> np.ndarray:
         """One sample for this input: a camera frame (HWC) if it is uint8, and otherwise CHW."""
@@ -92,25 +151,24 @@ class Preprocessing:
         return array[None] if spec.batched else array
 
     def frame(self, image: ImageSource) -> np.ndarray:
-        """The uint8 (H, W, C) image after resizing and cropping."""
-        from PIL import Image
-
-        decoded = decode_image(image, "RGB" if len(self.mean) == 3 else "L")
-        geometry = self.geometry(decoded.height, decoded.width)
-        height, width = geometry.resized
-        if height * width > MAX_PIXELS:
-            raise InputError(f"{image} is too narrow to resize ({decoded.width}x{decoded.height})")
-        resized = decoded.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        fill = tuple(round(255 * v) if self.crop_mode == "border" else 0 for v in self.mean)
-        canvas = Image.new(resized.mode, self.size[::-1], fill)
-        canvas.paste(resized, geometry.offset[::-1])
-        return np.array(canvas).reshape(*self.size, -1)
+        """The uint8 (H, W, C) image after resizing, and cropping or padding."""
+        return self._pixels(image).round().astype(np.uint8)
 
     def geometry(self, height: int, width: int) -> Geometry:
         """Where an upright image of this size lies in the input."""
-        resized = self._resized(height, width)
-        top, left = map(_offset, resized, self.size)
-        return Geometry((height, width), resized, (top, left), self.size)
+        resized, size = self._resized(height, width), self.size
+        if self.size_varies:
+            size = (
+                resized[0] + -resized[0] % self.multiple,
+                resized[1] + -resized[1] % self.multiple,
+            )
+        if self.pads and self.anchor == "top-left":
+            return Geometry((height, width), resized, (0, 0), size)
+        if self.rounding == "transformers" and not self.pads:
+            top, left = (-((side - to) // 2) for side, to in zip(resized, size, strict=True))
+        else:
+            top, left = map(centred_offset, resized, size)
+        return Geometry((height, width), resized, (top, left), size)
 
     def normalise(self, frames: np.ndarray) -> np.ndarray:
         """uint8 (..., H, W, C) to float32 (..., C, H, W)."""
@@ -145,27 +203,91 @@ class Preprocessing:
                 "already: normalise them, or give the --mean and --std that the model expects"
             )
 
+    def _pixels(self, image: ImageSource) -> np.ndarray:
+        """The (H, W, C) input from 0 to 255. It is float32, since `fill` need not be whole."""
+        pixels = read_pixels(image, len(self.mean))
+        geometry = self.geometry(*pixels.shape[:2])
+        if math.prod(geometry.resized) > MAX_PIXELS:
+            height, width = geometry.image
+            raise InputError(f"{_name(image)} is too narrow to resize ({width}x{height})")
+        if geometry.resized != geometry.image:
+            pixels = _resize(pixels, geometry.resized, self.interpolation)
+        border = tuple(round(255 * v) if self.crop_mode == "border" else 0 for v in self.mean)
+        return geometry.place(pixels, self.fill if self.pads else border)
+
     def _resized(self, height: int, width: int) -> tuple[int, int]:
-        """Each case rounds as timm and torchvision do, since one pixel shifts the whole crop."""
+        """Each case rounds as the libraries do, since one pixel shifts the whole crop."""
+        if self.size_varies:
+            sides = shorter_side_size(height, width, min(self.size), self.max_side)
+            height, width = map(self._rounded_to_multiple, sides)
+            return height, width
+        if self.pads:
+            scale = min(self.size[0] / height, self.size[1] / width)
+            whole = round if self.rounding == "timm" else math.floor
+            return max(1, whole(height * scale)), max(1, whole(width * scale))
         to_height, to_width = (max(1, math.floor(side / self.crop)) for side in self.size)
         if self.crop_mode == "squash":
             return to_height, to_width
         if self.crop_mode == "center" and to_height == to_width:
-            short = min(height, width)
-            return int(to_height * height / short), int(to_width * width / short)
+            return shorter_side_size(height, width, to_height)
         pick = max if self.crop_mode == "border" else min
         ratio = pick(height / to_height, width / to_width)
         return max(1, round(height / ratio)), max(1, round(width / ratio))
 
+    def _rounded_to_multiple(self, side: int) -> int:
+        if self.to_multiple == "down":
+            return max(side - side % self.multiple, self.multiple)
+        return side + -side % self.multiple if self.to_multiple == "up" else side
 
-def _offset(side: int, target: int) -> int:
-    return (target - side) // 2 if target > side else -round((side - target) / 2)
+
+def read_pixels(image: ImageSource, channels: int = 3) -> np.ndarray:
+    """The upright image as uint8 (H, W, channels), RGB or grey. An array needs no Pillow."""
+    if not isinstance(image, np.ndarray):
+        return np.atleast_3d(decode_image(image, "RGB" if channels == 3 else "L"))
+    if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)):
+        raise InputError(
+            "an image array must be uint8, and shaped (H, W, 3) for RGB or (H, W) for grey, "
+            f"not {image.dtype} {image.shape}"
+        )
+    if not image.size:
+        raise InputError(f"the image array is empty: its shape is {image.shape}")
+    pixels = np.atleast_3d(image)
+    if pixels.shape[2] > channels:
+        grey = (pixels @ np.array(_LUMA_WEIGHTS, np.uint32) + (1 << 15)) >> 16
+        return np.atleast_3d(grey.astype(np.uint8))
+    return pixels if pixels.shape[2] == channels else pixels.repeat(channels, 2)
+
+
+def _resize(pixels: np.ndarray, size: tuple[int, int], interpolation: str) -> np.ndarray:
+    _require_pillow(f"resizing an image to {size[0]}x{size[1]}")
+    from PIL import Image
+
+    image = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+    return np.atleast_3d(image.resize(size[::-1], Image.Resampling[interpolation.upper()]))
+
+
+def _require_pillow(purpose: str) -> None:
+    try:
+        import PIL  # noqa: F401
+    except ImportError as error:
+        raise InputError(f"{purpose} needs Pillow: pip install pillow") from error
+
+
+def _name(image: ImageSource) -> str:
+    return str(image) if isinstance(image, str | os.PathLike) else "the image"
 
 
 def decode_image(image: ImageSource, mode: str = "RGB") -> "Image":
     """The upright image, in one of Pillow's modes."""
+    _require_pillow("reading an image")
     from PIL import Image, ImageOps, UnidentifiedImageError
 
+    if isinstance(image, np.ndarray):
+        return Image.fromarray(read_pixels(image)).convert(mode)
+    if not isinstance(image, str | os.PathLike | Image.Image):
+        raise InputError(
+            f"an image must be a path, a Pillow image or a uint8 array, not {type(image).__name__}"
+        )
     too_large = f"{image} has over {MAX_PIXELS // 10**6} million pixels: shrink or remove it"
     try:
         if isinstance(image, Image.Image):
