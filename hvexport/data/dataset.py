@@ -10,10 +10,18 @@ from typing import Any, Protocol, TypeAlias, overload
 
 import numpy as np
 
+from hvexport.data.annotations import upright_size
+from hvexport.data.categories import names_in_order
+from hvexport.data.coco import CocoAnnotations, locate_images, read_coco
+from hvexport.data.discovery import Annotations
 from hvexport.data.image_lists import IMAGE_SUFFIXES, read_image_list
+from hvexport.data.label_sets import label_sets
 from hvexport.data.labels import class_indices, folder_labels
+from hvexport.data.mask_folders import without_masks
 from hvexport.data.tensors import TENSOR_SUFFIXES, Spool, tensor_file_rows
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.tasks.geometry import Geometry
+from hvexport.runtime.tasks.ground_truth import TrueBoxes, TrueMask
 from hvexport.runtime.tasks.preprocessing import Preprocessing
 from hvexport.runtime.tensor_spec import Feeds, InputSpec
 
@@ -48,6 +56,9 @@ class ImageFile:
         image = self.preprocessing.sample(self.path, self.specs[0])
         return {spec.name: image for spec in self.specs} | self.others
 
+    def geometry(self) -> Geometry:
+        return self.preprocessing.geometry(*upright_size(self.path))
+
 
 @dataclass(frozen=True)
 class Samples(Sequence[Feeds]):
@@ -57,9 +68,12 @@ class Samples(Sequence[Feeds]):
     labels_are_folders: bool = False
     label_ambiguity: str | None = None
     """Why the labels are ambiguous. It is an error only where labels are needed."""
-    one_hot_columns: Sequence[str] = ()
+    class_columns: Sequence[str] = ()
     unbatched: Sequence[str] = ()
     """The inputs with no batch axis. A batch takes these from its first sample."""
+    all_labels: Sequence[str] = ()
+    """The different labels of the whole set, so that every slice numbers its classes alike."""
+    annotations: Annotations = field(default_factory=Annotations, compare=False)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -102,21 +116,66 @@ class Samples(Sequence[Feeds]):
         return replace(self, items=tuple(kept))
 
     def class_indices(self, classes: int, names: Sequence[str] | None = None) -> np.ndarray | None:
-        """Each sample's true class for a model with `classes` outputs, or None without labels.
-
-        Call this before slicing: numbering the classes alphabetically needs all of them.
-        """
+        """Each sample's true class for a model with `classes` outputs, or None without labels."""
         labels = [item.label for item in self.items if item.label is not None]
         if not labels:
             return None
         if self.label_ambiguity:
             raise InputError(self.label_ambiguity)
         strict = not self.labels_are_folders
-        indices = class_indices(labels, classes, names, strict, self.one_hot_columns)
+        indices = class_indices(
+            [*labels, *self.all_labels], classes, names, strict, self.class_columns
+        )
         if indices is not None and len(labels) < len(self):
             stray = next(item for item in self.items if item.label is None)
             raise InputError(f"{stray.name} has no label but others do: put it in a class folder")
-        return indices
+        return None if indices is None else indices[: len(labels)]
+
+    def label_sets(self, classes: int, names: Sequence[str] | None) -> np.ndarray | None:
+        """A boolean matrix of samples by classes, or None without labels."""
+        if self.all_labels and not self.labels_are_folders:
+            labels = [item.label or "" for item in self.items]
+            return label_sets(labels, self.all_labels, self.class_columns, classes, names)
+        matrix = np.zeros((len(self), classes), bool)
+        if (images := self.true_boxes(classes, names)) is not None:
+            for row, image in zip(matrix, images, strict=True):
+                row[image.labels] = True
+        elif (indices := self.class_indices(classes, names)) is not None:
+            matrix[np.arange(len(self)), indices] = True
+        else:
+            return None
+        return matrix
+
+    def true_boxes(
+        self, classes: int | None, names: Sequence[str] | None
+    ) -> list[TrueBoxes] | None:
+        """Each image's objects of the model's classes, or None without such annotations."""
+        if (source := self.annotations.objects) is None:
+            return None
+        indices = source.class_indices(classes, names)
+        return [
+            TrueBoxes(geometry, *source.objects(path, geometry.image).of_classes(indices))
+            for path, geometry in self._geometries()
+        ]
+
+    def true_masks(
+        self, classes: int | None, names: Sequence[str] | None, ignore_index: int
+    ) -> list[TrueMask] | None:
+        """Each image's mask, which is read only when it is loaded, or None without masks."""
+        if (source := self.annotations.masks) is None:
+            return None
+        loader = source.mask_reader(classes, names, ignore_index)
+        return [TrueMask(at, loader(path, at.image)) for path, at in self._geometries()]
+
+    def category_names(self, classes: int) -> list[str] | None:
+        """The class names that the annotations give, in the order of the model's indices."""
+        if self.class_columns:
+            return list(self.class_columns) if len(self.class_columns) == classes else None
+        source = self.annotations.objects
+        return names_in_order(source.categories, classes) if source else None
+
+    def _geometries(self) -> list[tuple[Path, Geometry]]:
+        return [(item.path, item.geometry()) for item in self.items if isinstance(item, ImageFile)]
 
 
 def _digest(item: Item, by_file: bool) -> bytes:
@@ -137,9 +196,9 @@ def open_samples(
 ) -> Samples:
     """Samples for a model with these `inputs`.
 
-    `source` is a folder, an image, a `path label` list, a .npy or .npz file, an array, or an
-    iterable of images, arrays, feeds or `(input, label)` pairs, singly or in batches. `others` is
-    one sample, which supplies the inputs that an image file cannot.
+    `source` is a folder, an image, a `path label` list, COCO JSON, a .npy or .npz file, an array,
+    or an iterable of images, arrays, feeds or `(input, label)` pairs, singly or in batches.
+    `others` is one sample, which supplies the inputs that an image file cannot.
     """
     if isinstance(source, Samples):
         return source
@@ -156,7 +215,11 @@ def open_samples(
         for item in samples.items:
             if not isinstance(item, ImageFile):
                 preprocessing.check_tensor(item.load()[inputs[0].name], item.name)
-    return replace(samples, unbatched=tuple(spec.name for spec in inputs if not spec.batched))
+    return replace(
+        samples,
+        unbatched=tuple(spec.name for spec in inputs if not spec.batched),
+        all_labels=sorted({item.label for item in samples.items if item.label is not None}),
+    )
 
 
 def _from_path(
@@ -175,13 +238,22 @@ def _from_path(
             raise InputError(f"{path} holds no images (JPEG, PNG...) and no .npy or .npz tensors")
         labels, doubt = folder_labels([f.relative_to(path).parts[:-1] for f in files], class_names)
         samples = replace(samples, label_ambiguity=doubt and f"in {path}, {doubt}")
+        annotations = Annotations(files, folder=path)
     elif path.suffix.lower() in IMAGE_SUFFIXES + TENSOR_SUFFIXES:
         files, labels = [path], [None]
+        annotations = Annotations(files)
+    elif path.suffix.lower() == ".json":
+        coco = read_coco(path)
+        files, labels = locate_images(coco), [None] * len(coco.images)
+        annotations = Annotations(
+            coco=CocoAnnotations.of(coco, files) if coco.has_objects else None
+        )
     else:
         listed = read_image_list(path)
         files, labels = listed.images, [None] * len(listed.images)
         labels = [*listed.labels] if listed.labels else labels
-        samples = replace(samples, one_hot_columns=listed.one_hot_columns)
+        samples = replace(samples, class_columns=listed.columns, label_ambiguity=listed.ambiguity)
+        annotations = Annotations(files, listed_masks=listed.masks)
     # Detectors take a list of unbatched inputs of one shape, and each gets the image. Batched
     # inputs, such as a stereo pair, need different images.
     first = inputs[0]
@@ -196,11 +268,13 @@ def _from_path(
             raise InputError(f"{path}: this model's input is not a single image; give .npz tensors")
         else:
             items.append(ImageFile(file, label, specs, preprocessing, rest))
+    if all(isinstance(item, ImageFile) for item in items):
+        samples = replace(samples, annotations=annotations)
     return replace(samples, items=tuple(items))
 
 
 def find_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[Path]:
-    """Matching files at any depth, in order; linked folders are followed, hidden ones are not."""
+    """Matching files at any depth and through links, in order, without masks or hidden files."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read the folder {error.filename}: {error.strerror}")
@@ -217,4 +291,7 @@ def find_files(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list
             for name in sorted(names)
             if name.lower().endswith(suffixes) and not name.startswith(".")
         ]
-    return found
+    kept = without_masks(found) if suffixes == IMAGE_SUFFIXES else found
+    if found and not kept:
+        raise InputError(f"{folder} holds masks, not images: give the folder of the images")
+    return kept

@@ -36,7 +36,11 @@ Entry = tuple[int, str, str]  # line number, path, label
 class ImageList:
     images: list[Path]
     labels: list[str] | None
-    one_hot_columns: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    """The classes, if each has a 0/1 column. A label is then one of them, or else all the flags."""
+    ambiguity: str | None = None
+    """Why the labels do not give one class for each image."""
+    masks: list[Path] | None = None
 
 
 class _LineError(Exception):
@@ -61,10 +65,23 @@ def read_image_list(path: Path) -> ImageList:
         named = [line for line in lines[:start] if _has_label_column(line[1])]
         table = _read_table((named or lines[:start])[-1], rows) if start else None
         entries, columns = table or (list(map(_read_row, rows)), ())
-        images = [_image(path.parent, entry, bool(entries[0][2])) for entry in entries]
+        images = [_image(path.parent, entry) for entry in entries]
+        if all(label.lower().endswith(IMAGE_SUFFIXES) for *_, label in entries):
+            masks = [_image(path.parent, (n, label, "")) for n, _, label in entries]
+            return ImageList(images, None, masks=masks)
     except _LineError as error:
         raise InputError(f"{path}, {error}") from error
-    return ImageList(images, [label for *_, label in entries] if entries[0][2] else None, columns)
+    labels, ambiguity = [label for *_, label in entries], None
+    if odd := [number for number, _, label in entries if bool(label) != bool(labels[0])]:
+        ambiguity = f"{path}, line {odd[0]}: give a label on every line, or on none"
+        if not table:  # only a table's empty cell can mean an image of no class
+            raise InputError(ambiguity)
+    elif columns and not set(labels) <= set(columns):
+        ambiguity = (
+            f"in {path}, any of the columns {', '.join(columns[:5])} could be the label: name one "
+            "`label`, or give --task multilabel"
+        )
+    return ImageList(images, labels if any(labels) else None, columns, ambiguity)
 
 
 def _has_label_column(text: str) -> bool:
@@ -73,8 +90,8 @@ def _has_label_column(text: str) -> bool:
     )
 
 
-def _image(folder: Path, entry: Entry, labelled: bool) -> Path:
-    number, name, label = entry
+def _image(folder: Path, entry: Entry) -> Path:
+    number, name, _ = entry
     image = folder / name.replace("\\", "/")
     if not image.is_file():
         raise _LineError(
@@ -82,8 +99,6 @@ def _image(folder: Path, entry: Entry, labelled: bool) -> Path:
             f"there is no {image}. A path is relative to the list's folder, and comes first "
             "on its line unless a header names the columns",
         )
-    if bool(label) != labelled:
-        raise _LineError(number, "give a label on every line, or on none")
     return image
 
 
@@ -101,7 +116,7 @@ def _read_row(line: Line) -> Entry:
 
 
 def _read_table(header: Line, rows: list[Line]) -> tuple[list[Entry], Sequence[str]] | None:
-    """The entries and any one-hot class names, or None if `header` is only a title."""
+    """The entries and any class columns, or None if `header` is only a title."""
     text = header[1].removeprefix("#").lstrip(" ")
     separator = next((mark for mark in "\t;|," if mark in text), " ")
     names = _cells(text, separator)
@@ -134,7 +149,7 @@ def _read_table(header: Line, rows: list[Line]) -> tuple[list[Entry], Sequence[s
 def _labels(
     number: int, names: list[str], keys: list[str], columns: dict[int, list[str]]
 ) -> tuple[list[str] | None, Sequence[str]]:
-    """The labels, and the names of the classes if the table is one-hot."""
+    """The labels, and the names of the classes if each has a 0/1 column."""
     named = [i for i in columns if keys[i] == "label"]
     named = named or [i for i in columns if _LABEL_COLUMN.fullmatch(keys[i])]
     others = named or [i for i in columns if not _OTHER_COLUMN.fullmatch(keys[i])]
@@ -147,9 +162,11 @@ def _labels(
     binary = {cell.lower() for row in rows for cell in row} <= {
         *("0", "1", "0.0", "1.0", "true", "false")
     }
-    if len(others) > 1 and not named and binary and all(sum(row) == 1 for row in flags):
+    if len(others) > 1 and not named and binary:
         classes = [names[index] for index in others]
-        return [classes[row.index(True)] for row in flags], classes
+        if all(sum(row) == 1 for row in flags):
+            return [classes[row.index(True)] for row in flags], classes
+        return [" ".join(str(int(flag)) for flag in row) for row in flags], classes
     # Columns such as `class_id` and `class_name` may say the same thing twice.
     if len(others) == 1 or (named and {len(set(columns[i])) for i in named} == {len(set(rows))}):
         return columns[others[0]], ()

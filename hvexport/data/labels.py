@@ -14,7 +14,7 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log
 
 _WORDNET_ID = re.compile(r"n\d{8}(?!\d)")
-_SPLIT = re.compile(
+SPLIT = re.compile(
     r"(?<![a-z])(train(ing)?|val(id|idation)?|test(ing)?|dev|eval(uation)?|calib(ration)?|holdout"
     r"|fold|split)(set)?(?![a-z])",
     re.IGNORECASE,
@@ -80,11 +80,11 @@ def folder_labels(
     """
     depth = max(map(len, folders))
     levels = [[parts[n] if n < len(parts) else None for parts in folders] for n in range(depth)]
-    known = {_normalise_name(name) for name in names or ()}
+    known = {normalise_name(name) for name in names or ()}
     for level in levels:
-        if all(name is not None and _normalise_name(name) in known for name in set(level)):
+        if all(name is not None and normalise_name(name) in known for name in set(level)):
             return level, None
-    levels = [level for level in levels if not all(map(_SPLIT.search, filter(None, set(level))))]
+    levels = [level for level in levels if not all(map(SPLIT.search, filter(None, set(level))))]
     branching = [level for level in levels if len(set(level)) > 1]
     if not branching:
         return levels[-1] if levels else [None] * len(folders), None
@@ -128,9 +128,9 @@ def class_indices(
     by_name: dict[str, int | None] = {}
     for index, name in enumerate(names or ()):
         # ImageNet has two classes called crane: a duplicate name maps to neither.
-        by_name[_normalise_name(name)] = None if _normalise_name(name) in by_name else index
+        by_name[normalise_name(name)] = None if normalise_name(name) in by_name else index
     by_id = {id_: index for index, id_ in enumerate(imagenet_ids())} if classes == 1000 else {}
-    named = {label: by_name.get(_normalise_name(label)) for label in distinct}
+    named = {label: by_name.get(normalise_name(label)) for label in distinct}
     mappings = [
         named,
         {label: by_id.get(label[:9]) if _WORDNET_ID.match(label) else None for label in distinct},
@@ -194,6 +194,6 @@ def _index(label: str, classes: int) -> int | None:
     return int(number) if number < classes and number.is_integer() else None
 
 
-def _normalise_name(name: str) -> str:
+def normalise_name(name: str) -> str:
     """macOS decomposes accents in folder names, and people swap case, spaces and underscores."""
     return unicodedata.normalize("NFC", name).casefold().replace("_", " ")

@@ -61,6 +61,8 @@ def _rows(
         raise InputError(f"{origin} needs the same number of samples, at least 1, for every input")
     if labels is None or isinstance(labels, str):
         labels = [labels] * count
+    elif len(flags := np.atleast_2d(labels)) == count and np.isin(flags, (0, 1)).all():
+        labels = [" ".join(map(str, row.ravel().astype(int))) for row in flags]
     else:
         labels = [str(label) for label in np.ravel(labels).tolist()]
     if len(labels) != count:
