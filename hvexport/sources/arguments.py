@@ -15,6 +15,7 @@ from hvexport.options.model import ModelOptions
 from hvexport.options.parsers import DTYPES
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tensor_spec import Feeds, InputSpec
+from hvexport.sources.hf.module import ImageModel
 
 # torch.export treats an axis of size 1 as constant.
 TRACED_DYNAMIC_BATCH = 2
@@ -76,8 +77,9 @@ def _from_signature(module: nn.Module, options: ModelOptions, size: tuple[int, i
         keywords = {name: tensor for tensor, name, in_order in placed if not in_order}
         return [tensor for tensor, _, in_order in placed if in_order], keywords
 
+    keeps_names = len(given) > 1 or isinstance(module, ImageModel)
     specs = [
-        InputSpec(shape.name or (name if len(given) > 1 else "input"), shape.shape, shape.dtype)
+        InputSpec(shape.name or (name if keeps_names else "input"), shape.shape, shape.dtype)
         for shape, name in zip(given, targets, strict=False)
     ]
     return Arguments(with_batch(specs, options), arrange)

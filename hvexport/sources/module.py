@@ -23,7 +23,7 @@ def load_instance(
 ) -> Loaded:
     if options.pretrained or options.features:
         flag = "--pretrained" if options.pretrained else "--features"
-        raise InputError(f"{flag} is for reference and timm models, and {name} is neither")
+        raise InputError(f"{flag} is for hf:, reference and timm models, and not for {name}")
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         module = module.module
     module = getattr(module, "_orig_mod", module)

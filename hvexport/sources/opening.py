@@ -9,6 +9,7 @@ from torch import nn
 
 from hvexport.options.model import ModelOptions
 from hvexport.runtime.errors import InputError
+from hvexport.sources.kinds import with_implied_options
 from hvexport.sources.source import ForwardError, Source, open_source
 
 
@@ -18,6 +19,7 @@ def open_model(model: str | Path | nn.Module, options: ModelOptions) -> Iterator
 
     The export keeps the batch axis, so such a model's reference is `Portable.reference`.
     """
+    options = with_implied_options(model, options)
     with ExitStack() as stack:
         try:
             source = stack.enter_context(open_source(model, options))

@@ -65,6 +65,8 @@ class Preprocessing:
     """How they get there: by resizing `down` or `up`, or by padding (`pad`)."""
     rounding: str = "timm"
     """The library to follow where a crop's offset or a letterboxed side is not a whole number."""
+    bgr: bool = False
+    """Whether the input is blue, green, red. If so, `mean`, `std` and `fill` are in that order."""
 
     def __post_init__(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
@@ -108,7 +110,7 @@ class Preprocessing:
         else:
             steps.append("letterbox" if self.pads else f"{self.crop_mode} crop {self.crop:g}")
         steps += [f"anchor {self.anchor}", f"fill {fill}"] if self.pads else []
-        colour = "RGB" if len(self.mean) == 3 else "grey"
+        colour = "grey" if len(self.mean) == 1 else "BGR" if self.bgr else "RGB"
         return f"{colour} {size}, {', '.join(steps)}, mean {mean}, std {std}"
 
     @property
@@ -213,7 +215,9 @@ class Preprocessing:
         if geometry.resized != geometry.image:
             pixels = _resize(pixels, geometry.resized, self.interpolation)
         border = tuple(round(255 * v) if self.crop_mode == "border" else 0 for v in self.mean)
-        return geometry.place(pixels, self.fill if self.pads else border)
+        return geometry.place(
+            pixels[..., ::-1] if self.bgr else pixels, self.fill if self.pads else border
+        )
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         """Each case rounds as the libraries do, since one pixel shifts the whole crop."""

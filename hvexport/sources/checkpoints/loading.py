@@ -21,15 +21,7 @@ def load_checkpoint(model: nn.Module, checkpoint: Checkpoint, key: str | None = 
     state = {name: t for name, t in model.state_dict().items() if isinstance(t, Tensor)}
     # Integer buffers are indices and counters, which the constructor has already made.
     needed = {unwrapped(name) for name, tensor in state.items() if tensor.is_floating_point()}
-    found = {unwrapped(name): tensor for name, tensor in checkpoint.tensors.items()}
-    entries = _fitting_entries(found, needed)
-    entry = _choose(entries, key, checkpoint)
-    others = tuple(other for other in entries if not entry.startswith(other))
-    tensors = {
-        name.removeprefix(entry): tensor
-        for name, tensor in found.items()
-        if name.startswith(entry) and not name.startswith(others)
-    }
+    tensors, origin = select_entry(checkpoint, needed, key)
     if checkpoint.paddle:
         for layer, module in model.named_modules():
             name = unwrapped(f"{layer}.weight").lstrip(".")
@@ -43,13 +35,28 @@ def load_checkpoint(model: nn.Module, checkpoint: Checkpoint, key: str | None = 
     _check_fit(model, state, needed, tensors, checkpoint)
     taken = {name: tensors[unwrapped(name)] for name in state if unwrapped(name) in tensors}
     model.load_state_dict(taken, strict=False)
+    return f"{len(taken)} tensors from {origin}"
 
-    note = f"{len(taken)} tensors from {checkpoint.path.name}"
+
+def select_entry(
+    checkpoint: Checkpoint, needed: Collection[str], key: str | None
+) -> tuple[dict[str, Tensor], str]:
+    """The tensors of the entry `key`, or else of the one that fits, and a note on which that is."""
+    found = {unwrapped(name): tensor for name, tensor in checkpoint.tensors.items()}
+    entries = _fitting_entries(found, needed)
+    entry = _choose(entries, key, checkpoint)
+    others = tuple(other for other in entries if not entry.startswith(other))
+    tensors = {
+        name.removeprefix(entry): tensor
+        for name, tensor in found.items()
+        if name.startswith(entry) and not name.startswith(others)
+    }
+    note = checkpoint.path.name
     if entry:
         note += f", entry {entry[:-1]!r}"
     if alternatives := [other[:-1] for other in entries if other != entry]:
         note += f" (--weights-key takes another: {', '.join(map(repr, alternatives))})"
-    return note
+    return tensors, note
 
 
 def _fitting_entries(found: Collection[str], needed: Collection[str]) -> list[str]:
@@ -112,7 +119,7 @@ def _check_fit(
         ],
     }
     if listed := [
-        f"{len(names)} {kind}: {_some(names)}" for kind, names in faults.items() if names
+        f"{len(names)} {kind}: {list_some(names)}" for kind, names in faults.items() if names
     ]:
         raise InputError(
             f"{checkpoint.path} does not fit this model; check the model's name and --arg. "
@@ -132,11 +139,11 @@ def check_finite(model: nn.Module) -> None:
     ]
     if broken:
         raise InputError(
-            f"the weights hold NaN or infinity in {_some(broken)}: use a checkpoint from before "
-            "training diverged, or one that did not overflow FP16"
+            f"the weights hold NaN or infinity in {list_some(broken)}: use a checkpoint from "
+            "before training diverged, or one that did not overflow FP16"
         )
 
 
-def _some(names: list[str]) -> str:
+def list_some(names: list[str]) -> str:
     more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
     return ", ".join(names[:_LISTED]) + more
