@@ -23,7 +23,7 @@ from hvexport.graph.edit import (
     redirect,
     sole_consumer,
 )
-from hvexport.graph.shapes import dims, one_sample
+from hvexport.graph.shapes import dims, sample_size
 from hvexport.runtime.tensor_spec import Array
 
 # With fewer channels, as in an RGB input, gathering patches costs more than the convolution.
@@ -145,9 +145,8 @@ class Layer:
 
     @property
     def macs(self) -> int:
-        """MACs per sample. An output of unknown shape counts as a single position."""
-        outputs = one_sample(dims(self.output) or self.weight.shape[:1])
-        return prod(self.weight.shape[1:]) * prod(outputs)
+        """MACs per sample. An output of unknown and unmeasured size counts as a single position."""
+        return prod(self.weight.shape[1:]) * (sample_size(self.output) or len(self.weight))
 
     def per_weight(self, per_input: Array) -> Array:
         """Reshapes one value per input channel to broadcast against the weight."""
@@ -232,9 +231,9 @@ def set_constant(node: ir.Node, index: int, array: Array) -> None:
 
 
 def name_layers(graph: ir.Graph) -> None:
-    """Tags each Conv, Gemm and MatMul with the name of the parameter that its weights come from."""
+    """Tags each convolution and product with the name of the parameter that it multiplies by."""
     taken: Counter[str] = Counter()
-    for node in nodes(graph, "Conv", "Gemm", "MatMul"):
+    for node in nodes(graph, "Conv", "ConvTranspose", "Gemm", "MatMul"):
         name = node.metadata_props.get(KEY) or _parameter(operands(node)[1])
         if name is not None:
             taken[name] += 1

@@ -16,6 +16,7 @@ from hvexport.graph.edit import Emitter, constant, operands
 from hvexport.graph.evaluate import Evaluator
 
 BATCH = 100_000_007
+_TYPICAL_SIZE = "typical size"
 _PROBE_BATCHES = (2, 3)
 _LARGEST_SHAPE_OPERAND = 64
 _SIZED_BY_CONTENTS = {
@@ -48,6 +49,16 @@ def known_dims(value: ir.Value | None) -> Dims:
 def one_sample(sizes: Sequence[int]) -> Dims:
     """`sizes` with a dynamic batch set to 1."""
     return tuple(size if size % BATCH else size // BATCH for size in sizes)
+
+
+def sample_size(value: ir.Value) -> int | None:
+    """The number of elements for one sample. Where that varies, any typical number that was set."""
+    sizes = dims(value)
+    return value.meta.get(_TYPICAL_SIZE) if sizes is None else prod(one_sample(sizes))
+
+
+def set_typical_size(value: ir.Value, size: int) -> None:
+    value.meta[_TYPICAL_SIZE] = size
 
 
 def shaped(value: ir.Value, sizes: Sequence[int], like: ir.Value) -> ir.Value:

@@ -73,8 +73,7 @@ def _description(program: Program, phases: Sequence[Phase]) -> dict[str, Any]:
 
 
 def _port(port: Port) -> dict[str, Any]:
-    dtype = "float32" if port.tensor.type == "float" else "uint8"
-    return {"name": port.name, "dtype": dtype, "shape": port.shape, "batched": port.batched}
+    return {"name": port.name, "dtype": port.dtype, "shape": port.shape, "batched": port.batched}
 
 
 def _header(program: Program) -> str:

@@ -37,7 +37,7 @@ def interpret(program: ops.Program, inputs: Sequence[Array]) -> list[Array]:
             memory.values[_ids(operator.destination)] = _attention(operator, memory)
         else:
             _store(operator, _result(operator, memory), memory)
-    return [memory.values[p.tensor.ids].reshape(p.shape).astype("f4") for p in program.outputs]
+    return [memory.values[p.tensor.ids].reshape(p.shape).astype(p.dtype) for p in program.outputs]
 
 
 class _Memory:

@@ -15,8 +15,12 @@ import numpy as np
 
 from hvexport.runtime.tensor_spec import Array
 
-ElementType = Literal["float", "uint8", "quantized"]
-"""`quantized` is 8 bits too, but signed or unsigned as the instruction set's dot product needs."""
+ElementType = Literal["float", "uint8", "quantized", "int32", "int64"]
+"""`quantized` is 8 bits too, but signed or unsigned as the instruction set's dot product needs.
+
+The wider integers are only for outputs. Until then, an index is a float.
+"""
+_ITEM_BYTES = {"float": 4, "uint8": 1, "quantized": 1, "int32": 4, "int64": 8}
 
 
 @dataclass(eq=False)
@@ -35,7 +39,7 @@ class Tensor:
 
     @property
     def item_bytes(self) -> int:
-        return 4 if self.type == "float" else 1
+        return _ITEM_BYTES[self.type]
 
     @property
     def bytes(self) -> int:
@@ -187,10 +191,10 @@ class Pool(Operator):
 
 @dataclass(eq=False, kw_only=True)
 class Reduce(Operator):
-    """One value from the channels of each row."""
+    """One value from the channels of each row. `argmax` takes the first of equal values."""
 
     source: Rows
-    mode: Literal["mean", "max"]
+    mode: Literal["mean", "max", "argmax"]
 
     @property
     def operands(self) -> list[Rows]:
@@ -238,6 +242,10 @@ class Port:
     tensor: Tensor
     shape: tuple[int, ...]
     batched: bool
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.tensor.type == "float" else self.tensor.type
 
 
 @dataclass

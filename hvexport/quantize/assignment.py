@@ -3,14 +3,14 @@
 The error that each choice adds is weighed against the time that it saves.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 from hvexport.quantize.activations import Approximation
 from hvexport.quantize.calibration import Calibration
 from hvexport.quantize.encodings import Encoding
-from hvexport.quantize.points import QuantizationPoint, total_macs
+from hvexport.quantize.points import QuantizationPoint, total_macs, uses_of_weights
 
 MIN_SHARE = 0.85
 """The first assignment does not return a layer to float if that leaves less than this share of the
@@ -69,13 +69,18 @@ def precision_assignments(
     calibration: Calibration, cost_model: CostModel, max_error: float, depthwise: bool = True
 ) -> Iterator[PrecisionAssignment]:
     """Yields the initial assignment, then fallback levels that each halve the squared error."""
-    options = {
-        key: _encoding_options(calibration, key, cost_model)
-        for key, point in calibration.points.items()
-        if (cost_model.depthwise and depthwise) or not point.is_depthwise
+    # Points with the same weights are assigned together, under the first one's key.
+    uses = {
+        key: {use: _encoding_options(calibration, use, cost_model) for use in own}
+        for key, own in uses_of_weights(calibration.points).items()
+        if key == own[0]
+        if (cost_model.depthwise and depthwise) or not calibration.points[key].is_depthwise
     }
+    options = {key: _summed(own.values()) for key, own in uses.items()}
     total = max(total_macs(calibration.model.graph), 1)
-    mac_shares = {key: calibration.points[key].macs / total for key in options}
+    mac_shares = {
+        key: sum(calibration.points[use].macs for use in own) / total for key, own in uses.items()
+    }
     for key in calibration.approximations:
         if len(choices := _approximation_options(calibration, key, cost_model)) > 1:
             options[key] = choices
@@ -88,19 +93,23 @@ def precision_assignments(
         return sum(option.error for option in chosen.values())
 
     def assignment() -> PrecisionAssignment:
-        encodings = {k: o.choice for k, o in chosen.items() if isinstance(o.choice, Encoding)}
         approximations = {
             k: o.choice for k, o in chosen.items() if isinstance(o.choice, Approximation)
         }
-        errors = {
-            key: (chosen[key] if key in encodings else min(options[key][1:], key=_error)).error
-            ** 0.5
-            for key in mac_shares
-        }
-        shares = {key: mac_shares[key] for key in encodings}
-        in_fours = _least_sensitive(errors, shares, max_error) if cost_model.sums_fours else ()
+        shares = {key: share for key, share in mac_shares.items() if chosen[key].choice}
+        encodings, errors = {}, {}
+        for key, own in uses.items():
+            option = chosen[key] if key in shares else min(options[key][1:], key=_error)
+            for use, choices in own.items():
+                same = choices[options[key].index(option)]
+                errors[use] = same.error**0.5
+                if key in shares and isinstance(same.choice, Encoding):
+                    encodings[use] = same.choice
+        totals = {key: chosen[key].error ** 0.5 for key in shares}
+        fours = _least_sensitive(totals, shares, max_error) if cost_model.sums_fours else []
+        in_fours = frozenset(use for key in fours for use in uses[key])
         return PrecisionAssignment(
-            encodings, approximations, errors, sum(shares.values()), frozenset(in_fours)
+            encodings, approximations, errors, sum(shares.values()), in_fours
         )
 
     def best_step(min_share: float) -> tuple[float, str, Option] | None:
@@ -146,6 +155,14 @@ def _least_sensitive(
     totals = accumulate(errors[key] ** 2 for key in ranked)
     return [
         k for k, total in zip(ranked, totals, strict=True) if total**0.5 <= _ERROR_GOAL * max_error
+    ]
+
+
+def _summed(uses: Iterable[list[Option]]) -> list[Option]:
+    """Each use lists the same kinds of encoding, in the same order."""
+    return [
+        Option(same[0].choice, sum(o.saving for o in same), sum(o.error for o in same))
+        for same in zip(*uses, strict=False)
     ]
 
 

@@ -1,6 +1,7 @@
 """Calibrates a graph once, for all targets."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -16,10 +17,17 @@ from hvexport.quantize.activations import (
 )
 from hvexport.quantize.approximations import FORMULAS, fit
 from hvexport.quantize.encodings import Encoding, Summary, summarize
-from hvexport.quantize.plan import Integers, RoundedPoint, apply_plan, round_point
-from hvexport.quantize.points import QuantizationPoint, find_points
+from hvexport.quantize.plan import (
+    Integers,
+    RoundedPoint,
+    apply_plan,
+    round_point,
+    round_shared_weights,
+)
+from hvexport.quantize.points import QuantizationPoint, find_points, quantizable, uses_of_weights
 from hvexport.quantize.ranges import Criterion, Method
 from hvexport.quantize.sensitivity import approximation_errors, point_errors
+from hvexport.quantize.sizes import LayerSizes, assume_sizes, measure_sizes
 from hvexport.quantize.statistics import Moments, gather
 from hvexport.quantize.threads import parallel_map
 from hvexport.rewrites.affines import fold_upstream
@@ -63,26 +71,40 @@ class Calibration:
     approximations: dict[str, list[Approximation]] = field(default_factory=dict)
     moments: dict[str, Moments | None] = field(default_factory=dict)
     techniques: Techniques = field(default_factory=Techniques)
+    sizes: LayerSizes = field(default_factory=dict)
     _rounded: dict[tuple[str, Encoding, bool, bool], RoundedPoint] = field(default_factory=dict)
 
     def plan(
         self, encodings: Mapping[str, Encoding], paired: bool, in_fours: Collection[str] = ()
     ) -> dict[str, RoundedPoint]:
-        def round_once(key: str) -> RoundedPoint:
-            if (cache_key := (key, encodings[key], paired, key in in_fours)) not in self._rounded:
-                self._rounded[cache_key] = round_point(
+        uses, alike = uses_of_weights(self.points), defaultdict[Hashable, list[str]](list)
+        cache_keys = {key: (key, own, paired, key in in_fours) for key, own in encodings.items()}
+        for key in (key for key in encodings if cache_keys[key] not in self._rounded):
+            scale = self.summaries[key].scale(encodings[key])
+            alike[uses[key][0], scale.tobytes(), key in in_fours].append(key)
+
+        def round_together(keys: list[str]) -> None:
+            first = keys[0]
+            moments = [own for key in uses[first] if (own := self.moments.get(key))]
+            weights = round_shared_weights(
+                self.points[first],
+                self.summaries[first].scale(encodings[first]),
+                moments if self.techniques.compensate else [],
+                paired,
+                first in in_fours,
+            )
+            for key in keys:
+                self._rounded[cache_keys[key]] = round_point(
                     self.points[key],
                     self.summaries[key],
                     encodings[key],
+                    weights,
                     self.moments.get(key),
-                    self.techniques.compensate,
                     self.techniques.correct_bias,
-                    paired,
-                    key in in_fours,
                 )
-            return self._rounded[cache_key]
 
-        return dict(zip(encodings, parallel_map(round_once, encodings), strict=True))
+        parallel_map(round_together, alike.values())
+        return {key: self._rounded[cache_key] for key, cache_key in cache_keys.items()}
 
     def drop_statistics(self) -> None:
         self.moments.clear()
@@ -117,12 +139,18 @@ def calibrate(
     activation approximation, to rank them. All of `probes` is then run a few times for the most
     sensitive points. `scores` names the outputs that hold class scores.
     """
+    model = quantizable(model)
+    sizes = measure_sizes(model, probes)
+    assume_sizes(model.graph, sizes)
     points = {point.key: point for point in find_points(model.graph)}
-    calibration = Calibration(model, points, {}, techniques=techniques)
     if not points:
-        return calibration
+        return Calibration(model, points, {}, techniques=techniques)
     activations = find_activations(model.graph) if techniques.approximations else []
     statistics, counts = gather(model, list(points.values()), activations, batches)
+    # A layer on a detector's proposals stays in float if no image gave it any.
+    points = {key: point for key, point in points.items() if key in statistics}
+    calibration = Calibration(model, points, {}, techniques=techniques, sizes=sizes)
+    uses = uses_of_weights(points)
     few = -(-len(probes) // 4)
     if activations:
         calibration.activations = {activation.key: activation for activation in activations}
@@ -133,7 +161,8 @@ def calibrate(
 
     def trial(keys: Collection[str], criterion: Criterion, count: int) -> dict[str, _Trial]:
         def summary(key: str) -> Summary:
-            return summarize(points[key], statistics[key], criterion, techniques.equalize)
+            shared = [statistics[use] for use in uses[key]]
+            return summarize(points[key], statistics[key], criterion, techniques.equalize, shared)
 
         summaries = dict(zip(keys, parallel_map(summary, keys), strict=True))
         best = {key: min(own.unsigned, key=lambda e: e.noise) for key, own in summaries.items()}

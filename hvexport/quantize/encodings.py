@@ -9,6 +9,7 @@ weights uneven. So alpha is searched for each point, to minimise the error that 
 in the layers' output.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,6 +28,7 @@ WIDTH_STEPS = 8
 """Channel widths are rounded to powers of 2 ** (1 / 8), so that a table stores each in a byte."""
 
 _ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_SHARED_ALPHAS = (0.0, 0.5)  # all uses of one weight must agree, so there is no search
 _FEW_ROWS, _MAX_HEADROOM = 200, 3.0
 _MIN_WIDTH = 2.0**-10
 # Error-compensating rounding removes about this share of the weights' rounding noise.
@@ -70,15 +72,21 @@ class Summary:
 
 
 def summarize(
-    point: QuantizationPoint, statistics: Statistics, criterion: Criterion, equalize: bool
+    point: QuantizationPoint,
+    statistics: Statistics,
+    criterion: Criterion,
+    equalize: bool,
+    uses: Sequence[Statistics],
 ) -> Summary:
-    histogram = statistics.inputs
-    mean, width = histogram.mean.bfloat16().float(), _widths(histogram.low, histogram.high)
-    search = _Search(point, histogram, mean, criterion)
+    """`uses` holds the statistics of each point with these weights, including this one."""
+    histogram, histograms = statistics.inputs, [use.inputs for use in uses]
+    mean, width = histogram.mean.bfloat16().float(), _widths(histograms, [0, 1])
+    search = _Search(point, histogram, histograms, mean, criterion)
     kinds = [(0.0, False)]
     if equalize:
         shifts = (False,) if point.layers[0].is_padded else (False, True)
-        kinds = [(alpha, shifted) for shifted in shifts for alpha in _ALPHAS]
+        alphas = _ALPHAS if len(uses) == 1 else _SHARED_ALPHAS
+        kinds = [(alpha, shifted) for shifted in shifts for alpha in alphas]
     trials = {kind: search.held_out(*kind) for kind in kinds}
     best = {(kind[0] > 0, kind[1]): kind for kind in sorted(kinds, key=lambda k: -trials[k][1])}
     # A tensor with one row per image, such as a class token, shows little of its tails.
@@ -103,8 +111,14 @@ def summarize(
 
 class _Search:
     def __init__(
-        self, point: QuantizationPoint, histogram: Histogram, mean: Tensor, criterion: Criterion
+        self,
+        point: QuantizationPoint,
+        histogram: Histogram,
+        uses: Sequence[Histogram],
+        mean: Tensor,
+        criterion: Criterion,
     ) -> None:
+        self._uses = uses
         self._histogram, self._mean, self._criterion = histogram, mean, criterion
         used = histogram.counts.sum(0).nonzero(as_tuple=True)
         self._channel, self._values = used[0], histogram.values[used]
@@ -120,10 +134,9 @@ class _Search:
 
     def held_out(self, alpha: float, shifted: bool) -> tuple[Range, float]:
         """The range and noise on each half of the images with scales from the other, averaged."""
-        low, high = self._histogram.low, self._histogram.high
         halves = [half for half in (0, 1) if self.counts[half].any()]
         fits = [
-            self.fit(_widths(low[[fit]], high[[fit]]) ** alpha, shifted, self.counts[test])
+            self.fit(_widths(self._uses, [fit]) ** alpha, shifted, self.counts[test])
             for fit, test in zip(halves, halves[::-1], strict=True)
         ]
         bottom, top, noise = np.mean([(r.low, r.high, n) for r, n in fits], axis=0).tolist()
@@ -148,9 +161,10 @@ class _Search:
         return chosen, noise + _WEIGHT_NOISE_LEFT * float(steps.square().sum(1) @ spread) / 12
 
 
-def _widths(low: Tensor, high: Tensor) -> Tensor:
-    width = high.amax(0) - low.amin(0)
-    shares = (width / width.max().clamp(min=1e-30)).clamp(min=_MIN_WIDTH)
+def _widths(uses: Sequence[Histogram], halves: list[int]) -> Tensor:
+    """Each channel's share of the widest, in the use where that share is largest."""
+    width = torch.stack([use.high[halves].amax(0) - use.low[halves].amin(0) for use in uses])
+    shares = (width / width.amax(1, keepdim=True).clamp(min=1e-30)).amax(0).clamp(min=_MIN_WIDTH)
     widths: Tensor = 2 ** ((shares.log2() * WIDTH_STEPS).ceil() / WIDTH_STEPS)
     return widths
 

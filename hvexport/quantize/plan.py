@@ -1,7 +1,8 @@
 """Rounds the weights of each quantization point, and writes the result into a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -76,30 +77,36 @@ class Integers:
         return Range(min(float(low.min()), 0.0), max(float(high.max()), 0.0))
 
 
+def round_shared_weights(
+    point: QuantizationPoint, scale: Array, uses: Sequence[Moments], paired: bool, in_fours: bool
+) -> tuple[Array, Array]:
+    """The whole numbers and their steps. Rounding errors are compensated over all `uses`."""
+    first, rows, covariance = point.layers[0], sum(use.rows for use in uses), None
+    if uses:
+        divisor = torch.from_numpy(_per_patch(first, scale))
+        pooled = reduce(torch.add, (use.covariance.mul_(use.rows / rows) for use in uses))
+        covariance = pooled / divisor / divisor.mT
+    weight = np.concatenate([layer.weight for layer in point.layers]) * first.per_weight(scale)
+    whole, steps = round_weights(weight, first.groups, covariance, rows, paired, in_fours)
+    return whole.astype(np.int8), steps
+
+
+def _per_patch(layer: Layer, per_channel: Array) -> Array:
+    return per_channel.repeat(layer.weight[0, 0].size).reshape(layer.groups, 1, -1)
+
+
 def round_point(
     point: QuantizationPoint,
     summary: Summary,
     encoding: Encoding,
+    weights: tuple[Array, Array],
     moments: Moments | None,
-    compensate: bool,
     correct_bias: bool,
-    paired: bool,
-    in_fours: bool,
 ) -> RoundedPoint:
+    """`weights` comes from `round_shared_weights`."""
     first, shift, scale = point.layers[0], summary.shift(encoding), summary.scale(encoding)
-    groups, taps = first.groups, first.weight[0, 0].size
-
-    def per_patch(per_channel: Array) -> Array:
-        return per_channel.repeat(taps).reshape(groups, 1, -1)
-
+    groups, per_patch, (whole, steps) = first.groups, partial(_per_patch, first), weights
     original = np.concatenate([layer.weight for layer in point.layers])
-    covariance = None
-    if moments and compensate:
-        divisor = torch.from_numpy(per_patch(scale))
-        covariance = moments.covariance / divisor / divisor.mT
-    weight = original * first.per_weight(scale)
-    rows = moments.rows if moments else 0
-    whole, steps = round_weights(weight, groups, covariance, rows, paired, in_fours)
     rounded = whole * first.per_output(steps)
 
     def response(weights: Array, patch: Array) -> Array:
@@ -117,7 +124,7 @@ def round_point(
     bias = np.concatenate([layer.bias for layer in point.layers]) + response(original, anchor)
     bias -= response(rounded, (anchor - per_patch(shift)) / per_patch(scale))
     ends = np.cumsum([len(layer.weight) for layer in point.layers])[:-1]
-    parts = (np.split(a, ends) for a in (whole.astype(np.int8), steps, bias.astype(np.float32)))
+    parts = (np.split(a, ends) for a in (whole, steps, bias.astype(np.float32)))
     keys = (layer.key for layer in point.layers)
     return RoundedPoint(
         shift,

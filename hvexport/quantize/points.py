@@ -1,19 +1,21 @@
 """Finds the quantization points: each tensor that layers read, together with those layers."""
 
 from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
 from hvexport.graph.data_movement import pattern_for
-from hvexport.graph.edit import operands, producer
+from hvexport.graph.edit import nodes, operands, producer
 from hvexport.graph.layers import Layer, layers
-from hvexport.graph.shapes import dims, one_sample
+from hvexport.graph.shapes import dims, infer_shapes, sample_size
 from hvexport.rewrites.affines.change import Change
 from hvexport.rewrites.affines.upstream import absorb_upstream
+from hvexport.rewrites.simplify import tidy
+from hvexport.rewrites.transposed_convolutions import convert_transposed_convolutions
 
 # A layer with fewer input channels, such as the first on RGB, leaves the SIMD lanes mostly empty.
 _MIN_CHANNELS = 8
@@ -34,6 +36,11 @@ class QuantizationPoint:
     @property
     def input(self) -> ir.Value:
         return self.layers[0].input
+
+    @property
+    def parameters(self) -> Hashable:
+        """Equal for points that apply the same weights in the same way."""
+        return tuple((own.node.inputs[1], own.groups, own.is_padded) for own in self.layers)
 
     @property
     def channel_axis(self) -> int:
@@ -62,14 +69,11 @@ class QuantizationPoint:
 
     @cached_property
     def input_size(self) -> int:
-        return prod(one_sample(dims(self.input) or (self.channels,)))
+        return sample_size(self.input) or self.channels
 
     @cached_property
     def reads_norm(self) -> bool:
-        value = self.input
-        while node := producer(value, "Reshape", "Transpose", "Gather"):
-            value = operands(node)[0]
-        return producer(value, "LayerNormalization") is not None
+        return producer(_before_moves(self.input), "LayerNormalization") is not None
 
     @cached_property
     def absorbs_scale(self) -> bool:
@@ -89,15 +93,54 @@ class QuantizationPoint:
         return absorb_upstream(self.input, change, readers) is not None
 
 
+def quantizable(model: ir.Model) -> ir.Model:
+    """The model, or a copy in which its transposed convolutions have become ordinary ones."""
+    if not any(nodes(model.graph, "ConvTranspose")):
+        return model
+    copy = model.clone()
+    convert_transposed_convolutions(copy)
+    tidy(copy)
+    infer_shapes(copy)
+    return copy
+
+
 def find_points(graph: ir.Graph) -> list[QuantizationPoint]:
     grouped: dict[object, list[Layer]] = defaultdict(list)
     for layer in layers(graph):
+        if _decodes_distribution(layer):
+            continue
         if layer.weight.ndim in (2, 4) and layer.weight.shape[1] * layer.groups >= _MIN_CHANNELS:
             # Larger kernels each see different patches, so each needs its own statistics.
             pointwise = layer.can_be_matmul and not layer.is_strided
             grouped[(layer.input, layer.is_conv) if pointwise else layer.node].append(layer)
     points = [QuantizationPoint(tuple(group)) for group in grouped.values()]
-    return [point for point in points if point.macs >= _MIN_MACS or dims(point.input) is None]
+    # Even a small use of shared weights is quantized, or the file would hold them in float too.
+    large = {p.parameters for p in points if p.macs >= _MIN_MACS or dims(p.input) is None}
+    return [point for point in points if point.parameters in large]
+
+
+def uses_of_weights(points: Mapping[str, QuantizationPoint]) -> dict[str, list[str]]:
+    """For each point, all those with the same weights, as in a head that pyramid levels share.
+
+    Each use has its own activation range. They share their channel scales and their rounding, so
+    that a file holds the weights once.
+    """
+    uses: dict[Hashable, list[str]] = defaultdict(list)
+    for key, point in points.items():
+        uses[point.parameters].append(key)
+    return {key: uses[point.parameters] for key, point in points.items()}
+
+
+def _decodes_distribution(layer: Layer) -> bool:
+    """Whether it takes the mean of a softmax over bins, as some detectors do for each box edge."""
+    source = _before_moves(layer.input)
+    return len(layer.weight) == 1 and producer(source, "Softmax") is not None
+
+
+def _before_moves(value: ir.Value) -> ir.Value:
+    while node := producer(value, "Reshape", "Transpose", "Gather"):
+        value = operands(node)[0]
+    return value
 
 
 def total_macs(graph: ir.Graph) -> int:

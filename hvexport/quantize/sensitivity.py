@@ -8,13 +8,19 @@ from typing import IO
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import Emitter, operands, quantize_and_back, redirect
+from hvexport.graph.edit import Emitter, quantize_and_back, redirect
 from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.quantize.activations import Approximation, find_activations
 from hvexport.quantize.plan import RoundedPoint, equalized, planned_points
+from hvexport.quantize.tails import Tail
 from hvexport.runtime.memory import release_memory
 from hvexport.runtime.progress import track
 from hvexport.runtime.tasks.output_error import OutputError
+from hvexport.runtime.tensor_spec import Array
+
+# Before an NMS, a tensor under this share of the largest counts for less, in proportion. A coarse
+# pyramid level has too few values for a reliable error, and gives few of the detections.
+_SMALL_SHARE = 0.1
 
 Replacements = dict[ir.Value, ir.Value]
 """Maps each exact value to its quantized or approximated replacement."""
@@ -94,38 +100,40 @@ def _propagated[Key: Hashable](
 ) -> dict[Key, float]:
     probed = model.clone()
     noise_inputs = _add_noise_inputs(probed, {name for names in changed.values() for name in names})
-    outputs = _smooth_outputs(probed.graph)
+    tail = Tail(probed.graph, scores)
+    found = {
+        key: {
+            value: OutputError(value.name in scores)
+            for value in tail.stable_outputs(noise_inputs[name] for name in names)
+        }
+        for key, names in changed.items()
+    }
+    outputs = list(dict.fromkeys(value for own in found.values() for value in own))
     run = Evaluator(probed, outputs)
     release_memory()
-    no_noise = {name: np.zeros((), np.float32) for name in noise_inputs.values()}
-    found = {key: [OutputError(value.name in scores) for value in outputs] for key in changed}
+    no_noise = {value.name or "": np.zeros((), np.float32) for value in noise_inputs.values()}
     for feeds in batches:
         state = run.state({**feeds, **no_noise})
-        clean = [np.nan_to_num(array, posinf=0, neginf=0) for array in run.values(state)]
+        clean = dict(zip(outputs, map(_finite, run.values(state)), strict=True))
         for key, names in changed.items():
-            noise = {noise_inputs[name]: pickle.load(errors) for name in names}
-            noisy = run.values(run.state(noise, state))
-            for error, got, expected in zip(found[key], noisy, clean, strict=True):
+            noise = {noise_inputs[name].name or "": pickle.load(errors) for name in names}
+            noisy = dict(zip(outputs, run.values(run.state(noise, state)), strict=True))
+            for value, error in found[key].items():
+                got, expected = noisy[value], clean[value]
                 # An output whose shape changed counts as entirely wrong.
                 got = got if got.shape == expected.shape else np.zeros_like(expected)
-                error.add(np.nan_to_num(got, posinf=0, neginf=0), expected)
-    return {key: max((e.value() for e in own), default=0.0) ** 2 for key, own in found.items()}
+                error.add(_finite(got), expected)
+    sizes = {value: error.count for own in found.values() for value, error in own.items()}
+    large = max(_SMALL_SHARE * max(sizes.values(), default=0), 1)
+    weights = {v: 1 if v.is_graph_output() else min(size / large, 1) for v, size in sizes.items()}
+    return {
+        key: max((weights[value] * error.value() ** 2 for value, error in own.items()), default=0.0)
+        for key, own in found.items()
+    }
 
 
-def _smooth_outputs(graph: ir.Graph) -> list[ir.Value]:
-    """The float outputs. A label map or mask is replaced by the floats it is computed from."""
-    found, seen, pending = [], set[ir.Value](), list(graph.outputs)
-    while pending:
-        value = pending.pop(0)
-        node = value.producer()
-        if value in seen or node is None or node.op_type in ("Shape", "Size"):
-            continue
-        seen.add(value)
-        if value.dtype == ir.DataType.FLOAT:
-            found.append(value)
-        else:
-            pending += operands(node)
-    return found
+def _finite(array: Array) -> Array:
+    return np.nan_to_num(array, posinf=0, neginf=0)
 
 
 def _write_local_errors[Key: Hashable](
@@ -148,13 +156,12 @@ def _write_local_errors[Key: Hashable](
     return {key: [value.name for value in own] for key, own in found.items()}
 
 
-def _add_noise_inputs(model: ir.Model, names: set[str | None]) -> dict[str | None, str]:
-    """Adds a new graph input onto each named value, for injecting noise. Returns their names."""
+def _add_noise_inputs(model: ir.Model, names: set[str | None]) -> dict[str | None, ir.Value]:
+    """Adds a new graph input onto each named value, for injecting noise."""
     noise_inputs = {}
     for node in list(model.graph):
         if (name := (value := node.outputs[0]).name) in names:
-            noise_inputs[name] = f"noise of {name}"
-            noise_input = ir.val(noise_inputs[name], ir.DataType.FLOAT)
+            noise_input = noise_inputs[name] = ir.val(f"noise of {name}", ir.DataType.FLOAT)
             add = Emitter(node).node("Add", [None, noise_input])
             redirect(value, add.outputs[0])
             add.replace_input_with(0, value)

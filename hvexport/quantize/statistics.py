@@ -142,6 +142,8 @@ def gather(
         arrays = dict(zip(taps, run(feeds), strict=True))
         for point in points:
             layer = point.layers[0]
+            if not arrays[point.input].size:
+                continue
             rows = _rows(arrays[point.input], point)
             outputs = _rows(arrays[layer.output], point) if point.is_conv else None
             if point.key not in found:

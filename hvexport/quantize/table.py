@@ -14,9 +14,10 @@ from hvexport.quantize.activations import Approximation, find_activations
 from hvexport.quantize.approximations import FORMULAS, lower_bounds
 from hvexport.quantize.calibration import Calibration
 from hvexport.quantize.encodings import WIDTH_STEPS, Encoding, OutputBounds, Summary
-from hvexport.quantize.points import QuantizationPoint, find_points
+from hvexport.quantize.points import QuantizationPoint, find_points, quantizable
 from hvexport.quantize.probe import Probe
 from hvexport.quantize.ranges import Range
+from hvexport.quantize.sizes import LayerSizes, assume_sizes
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import TABLE_FORMAT
 from hvexport.runtime.records import dumps_by_line, from_json, significant, stored_as, to_json
@@ -54,6 +55,7 @@ class Table:
     fallback_levels: dict[str, int] = field(default_factory=dict, metadata=stored_as("retreats"))
     activations: dict[str, _Approximations] = field(default_factory=dict)
     probe: Probe | None = None
+    sizes: LayerSizes = field(default_factory=dict)
 
 
 def table_text(
@@ -62,11 +64,10 @@ def table_text(
     """JSON with one line per layer or activation. `scaling` is the preprocessing mean and std."""
     entries = {key: _entry(calibration, key) for key in calibration.points}
     activations = {key: _approximations(calibration, key) for key in calibration.approximations}
-    table = to_json(
-        Table(
-            model, weights_hash, scaling, entries, calibration.fallback_levels, activations, probe
-        )
-    )
+    levels, sizes = calibration.fallback_levels, calibration.sizes
+    table = to_json(Table(model, weights_hash, scaling, entries, levels, activations, probe, sizes))
+    if not sizes:
+        del table["sizes"]
     return dumps_by_line(TABLE_FORMAT.header | table, depth=2) + "\n"
 
 
@@ -83,10 +84,10 @@ def read_table(path: Path, weights_hash: str, scaling: list[float]) -> Table:
 
 def restore(table: Table, model: ir.Model) -> tuple[Calibration, list[str]]:
     """The calibration, and the layers that the table does not describe, which stay in float."""
-    calibration, unknown = (
-        Calibration(model, {}, {}, fallback_levels=dict(table.fallback_levels)),
-        [],
-    )
+    model = quantizable(model)
+    assume_sizes(model.graph, table.sizes)
+    levels, unknown = dict(table.fallback_levels), []
+    calibration = Calibration(model, {}, {}, fallback_levels=levels, sizes=table.sizes)
     for point in find_points(model.graph):
         entry = table.layers.get(point.key)
         if entry is None or not _describes(entry.norm, point.layers):

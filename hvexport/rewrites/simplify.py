@@ -1,15 +1,20 @@
 """Constant folding and clean-up, by onnxsim. Position biases and masks become constants here."""
 
+from collections.abc import Hashable
+
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxsim
 from onnx_ir.passes import common
 
-from hvexport.graph.edit import fresh_name, module_of, operands
+from hvexport.graph.edit import constant, fresh_name, module_of, operands
 from hvexport.graph.layers import name_layers
 from hvexport.graph.shapes import dims
 from hvexport.rewrites.selections import drop_constant_wheres
+from hvexport.runtime.tensor_spec import Array
 
+_LARGE_CONSTANT = 1 << 20
 _SKIPPED = [
     # These write operators that are not standard, or not in our opset.
     *("fuse_attention", "fuse_gqa", "fuse_rms_norm", "fuse_rope"),
@@ -37,9 +42,23 @@ def tidy(model: ir.Model) -> int:
     common.RemoveUnusedNodesPass()(model)
     outputs = (value for graph in model.graphs() for value in graph.outputs)
     if not any(value.is_initializer() for value in outputs):  # the pass warns about such outputs
-        common.DeduplicateInitializersPass(size_limit=1 << 20)(model)
+        common.DeduplicateInitializersPass(size_limit=_LARGE_CONSTANT)(model)
+        _share_large_constants(model.graph)
     common.CommonSubexpressionEliminationPass()(model)
     return before - len(model.graph)
+
+
+def _share_large_constants(graph: ir.Graph) -> None:
+    """The pass would hold a copy of each. Here, only those that start alike are compared."""
+    firsts: dict[Hashable, tuple[ir.Value, Array]] = {}
+    for name, value in list(graph.initializers.items()):
+        if (array := constant(value)) is None or array.size <= _LARGE_CONSTANT:
+            continue
+        key = (array.dtype, array.shape, array.flat[:256].tobytes())
+        first, known = firsts.setdefault(key, (value, array))
+        if first is not value and np.array_equal(known, array):
+            value.replace_all_uses_with(first)
+            graph.initializers.pop(name)
 
 
 def _detached(proto: onnx.ModelProto) -> ir.Graph:

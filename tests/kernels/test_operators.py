@@ -7,6 +7,7 @@ An overrun between two tensors shows as a wrong result.
 import random
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from compiling import BY_NAME, linux_only, quantized, sessions
 from graphs import graph, inputs, run
@@ -61,6 +62,48 @@ def resize(p, pick):
     scales, mode = np.array([1, 1, 2, 1.5]), pick(("linear", "nearest", "cubic"))
     shape = [1, pick(WIDTHS), 5, 6]
     return feature_map(p, pick, shape, lambda x: p.emit("Resize", x, "", scales, mode=mode))
+
+
+def any_resize(p, pick):
+    """Up or down, by any ratio, with the coordinates that PyTorch's modes export."""
+    mode, corners = pick(
+        [("linear", name) for name in ("half_pixel", "pytorch_half_pixel", "align_corners")]
+        + [("nearest", "asymmetric"), ("nearest", "half_pixel")]
+    )
+    shape = [1, pick(WIDTHS), pick((1, 2, 3, 6, 13)), pick((1, 3, 7, 20))]
+    sizes = [*shape[:2], pick((1, 4, 7, 31)), pick((2, 5, 16, 33))]
+    how = {"mode": mode, "coordinate_transformation_mode": corners, "nearest_mode": "floor"}
+    return feature_map(p, pick, shape, lambda x: p.emit("Resize", x, "", "", sizes, **how))
+
+
+def transposed(p, pick):
+    rank, groups = pick((1, 2, 2, 2)), pick((1, 1, 2, 5))
+    shape = [1, groups * pick((1, 3, 8)), *(pick((4, 7)) for _ in range(rank))]
+    weights = p.weights(shape[1], pick(WIDTHS[:5]), *(pick((1, 2, 3, 4)) for _ in range(rank)))
+    strides = [pick((1, 2, 2, 3)) for _ in range(rank)]
+    window = {
+        "strides": strides,
+        "dilations": [pick((1, 1, 2))] * rank,
+        "pads": [pick((0, 1)) for _ in range(2 * rank)],
+        "output_padding": [pick(range(stride)) for stride in strides],
+    }
+    bias = p.weights(groups * weights.shape[1])
+
+    def operator(x):
+        return p.emit("ConvTranspose", x, weights, bias, group=groups, **window)
+
+    return feature_map(p, pick, shape, operator) if rank == 2 else (shape, operator)
+
+
+def label_map(p, pick):
+    """After a Relu, many values tie."""
+    how = {"axis": pick((1, 1, -1)), "keepdims": pick((0, 1)), "select_last_index": pick((0, 0, 1))}
+    kind, to = pick(("ArgMax", "ArgMin")), pick(("UINT8", "INT32", "INT64", "FLOAT"))
+
+    def operator(x):
+        return p.emit("Cast", p.emit(kind, p.emit("Relu", x), **how), to=int(ir.DataType[to]))
+
+    return feature_map(p, pick, [1, pick((*WIDTHS, 300)), pick((1, 9)), pick((5, 37))], operator)
 
 
 def norm(p, pick):
@@ -127,6 +170,7 @@ def assert_compiles(model, name, tolerance=2e-5):
     expected, results = run(model, feeds), [s.run(feeds) for s in sessions(model, name, (1, 2, 3))]
     for output, wanted in expected.items():
         assert results[0][output].shape == wanted.shape
+        assert results[0][output].dtype == wanted.dtype
         assert relative_error(results[0][output], wanted) < tolerance, output
         for other in results[1:]:
             np.testing.assert_array_equal(other[output], results[0][output])
@@ -134,12 +178,22 @@ def assert_compiles(model, name, tolerance=2e-5):
 
 OTHERS = [pool, resize, norm, instance_norm, reduction, softmax, batched_product]
 KINDS = [[linear, wide_linear], [convolution], [depthwise], [attention], OTHERS]
+KINDS += [[any_resize, transposed, label_map]]
 
 
 @pytest.mark.parametrize("name", ["avx512_vnni", "avx2", "neon_dot"])  # one of each vector width
 @pytest.mark.parametrize("makers", KINDS, ids=lambda makers: makers[0].__name__)
 def test_float_kernels_are_exact_at_any_shape_and_thread_count(makers, name):
     assert_compiles(several(makers, name, max(10 // len(makers), 3)), name)
+
+
+@pytest.mark.parametrize("make", [any_resize, transposed, label_map])
+def test_the_matcher_covers_a_decoders_operators(make):
+    model = several([make], 0, 60)
+    feeds = inputs(model)
+    results = interpret(plan(model.clone())[1].program, list(feeds.values()))
+    for got, (name, wanted) in zip(results, run(model, feeds).items(), strict=True):
+        assert got.dtype == wanted.dtype and relative_error(got, wanted) < 2e-5, name
 
 
 @pytest.mark.parametrize("name", BY_NAME)

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from hvexport.kernels.emit.code import BYTES, Element, Index, Value
+from hvexport.kernels.emit.code import Element, Index, Value
 from hvexport.kernels.emit.functions import to_bytes
 from hvexport.kernels.emit.kernel import Kernel
 from hvexport.kernels.program import (
@@ -64,7 +64,7 @@ class Epilogue:
         loads = (part.rows for part in expressions_in(self._op) if isinstance(part, Load))
         for rows in (*self._outputs.values(), *loads):
             if rows.width > 1 and kernel.is_in_large_tensor(rows):
-                item = BYTES[element_of(kernel, rows)]
+                item = kernel.layout.program.owner(int(rows.starts.max())).item_bytes
                 kernel.prefetch(self._address(rows)(row, 0) + column * item, width * item)
 
     def store(self, row: Index, column: Index, lanes: int, result: Value | None) -> None:
@@ -110,6 +110,10 @@ class Epilogue:
                 x = _as_floats(x)
             elif _is_quantize(self._op.outputs[tensor]):
                 x = to_bytes(_as_floats(x), kernel.isa.signed_activations)
+            elif x.element == "float":  # whole numbers, for an integer output
+                x = x.convert("fptosi", "i64")
+                if tensor.type != "int64":
+                    x = x.convert("trunc", "i32" if tensor.type == "int32" else "i8")
             kernel.store(
                 self._address(self._outputs[tensor])(row, 0) + column * tensor.item_bytes, x
             )

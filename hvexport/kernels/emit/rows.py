@@ -39,10 +39,17 @@ def reduce(kernel: Kernel, op: Reduce) -> None:
     def term(row: Index, column: Index, lanes: int) -> Value:
         return kernel.load(source(row, 0) + column * 4, "float", lanes)
 
-    if op.mode == "max":
-        results = _reduce_rows(kernel, width, term, lambda x: x, Value.maximum, -np.inf)
-    else:
+    def index_of_largest(row: Index, column: Index, lanes: int) -> Value:
+        own = kernel.load(indices + column * 4, "float", lanes)
+        return (term(row, column, lanes) < largest(row, lanes)).select(own.like(width), own)
+
+    if op.mode == "mean":
         results = _reduce_rows(kernel, width, term, lambda x: x * (1 / width))
+    else:
+        results = largest = _reduce_rows(kernel, width, term, lambda x: x, Value.maximum, -np.inf)
+    if op.mode == "argmax":
+        indices = kernel.floats(np.arange(width))
+        results = _reduce_rows(kernel, width, index_of_largest, lambda x: x, Value.minimum, width)
     epilogue = Epilogue(kernel, op)
     for row in kernel.rows():
         epilogue.store(row, 0, 1, results(row, 1))

@@ -24,13 +24,19 @@ from hvexport.kernels.match.builder import Builder, Ids, UnsupportedError, is_id
 from hvexport.kernels.match.elementwise import apply
 from hvexport.kernels.match.formulas import formula
 from hvexport.kernels.match.resampling import resampling_weights
-from hvexport.kernels.program import ElementType, Port, Program
+from hvexport.kernels.program import ElementType, Elementwise, Load, Port, Program, Rows
 from hvexport.runtime.tensor_spec import Array
 
 _TYPES: dict[ir.DataType | None, ElementType] = {
     ir.DataType.FLOAT: "float",
     ir.DataType.UINT8: "uint8",
 }
+_INDEX_TYPES: dict[ir.DataType | None, ElementType] = {
+    ir.DataType.UINT8: "uint8",
+    ir.DataType.INT32: "int32",
+    ir.DataType.INT64: "int64",
+}
+_EXACT_INDICES = 1 << 24  # a float holds every whole number up to this
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceSumSquare")
 _MOST_ELEMENTS = 1 << 27
 
@@ -136,6 +142,10 @@ class _Matcher:
             if node.outputs[0].dtype != ir.DataType.UINT8 or step.size > 1:
                 raise UnsupportedError("it is not unsigned, with one scale")
             return [self.apply("quantize", builder.as_ids(x), 1 / step, zero)]
+        if kind in ("ArgMax", "ArgMin"):
+            return [self._index(node, builder.as_ids(x))]
+        if kind == "Cast" and _keeps_index(node):
+            return [x]
         if node.outputs[0].dtype != ir.DataType.FLOAT:
             raise UnsupportedError(f"its result is {node.outputs[0].dtype}")
         if kind == "Cast":  # loading a byte converts it
@@ -200,7 +210,8 @@ class _Matcher:
         if is_ids(values) or (node.op_type == "MatMul" and values.ndim != 2):
             return self._read(first), None
         values = values.T if node.op_type == "MatMul" else values
-        count = values.shape[node.op_type == "ConvTranspose"]
+        transposed = node.op_type == "ConvTranspose"
+        count = values.shape[1] * attribute(node, "group", 1) if transposed else len(values)
         bias = self._read(given) if (given := operand(node, 2)) else np.zeros(count, np.float32)
         scale = None if scale is None else np.broadcast_to(scale, count)
         return self._read(first), None if is_ids(bias) else products.Weights(
@@ -233,6 +244,17 @@ class _Matcher:
             self._shape(node.outputs[0])
         )
 
+    def _index(self, node: ir.Node, x: Ids) -> Array:
+        axis, takes_last = attribute(node, "axis", 0), attribute(node, "select_last_index")
+        if x.shape[axis] > _EXACT_INDICES or self.builder.program.type_of(x) != "float":
+            raise UnsupportedError(f"it searches bytes, or over {_EXACT_INDICES:,} values")
+        if node.op_type == "ArgMin":
+            x = self.apply("multiply", x, -1)
+        index = reductions.argmax(self.builder, np.flip(x, axis) if takes_last else x, axis)
+        if takes_last:
+            index = self.apply("subtract", x.shape[axis] - 1, index)
+        return index.reshape(self._shape(node.outputs[0]))
+
     def _norm(self, node: ir.Node, x: Ids) -> Array:
         terms, epsilon = list(map(self._read, operands(node)[1:])), attribute(node, "epsilon", 1e-5)
         if node.op_type == "LayerNormalization":
@@ -254,7 +276,7 @@ class _Matcher:
 
     def _output(self, value: ir.Value) -> Port:
         program = self.builder.program
-        if value.dtype != ir.DataType.FLOAT:
+        if value.dtype != ir.DataType.FLOAT and not _is_index(value):
             raise UnsupportedError(f"the output {value.name} is {value.dtype}")
         if _is_batched(value) != any(port.batched for port in program.inputs):
             raise UnsupportedError(f"the output {value.name} does not start with the batch axis")
@@ -264,6 +286,11 @@ class _Matcher:
             tensor = program.owner(
                 int(self.builder.copy(ids.reshape(-1, prod(ids.shape[-1:]))).flat[0])
             )
+        if value.dtype in _INDEX_TYPES:
+            convert = Elementwise(rows=tensor.rows, width=tensor.width)
+            whole = Load(Rows(tensor.row_starts, tensor.width))
+            converted = self.builder.add(convert, _INDEX_TYPES[value.dtype], whole)
+            tensor = program.owner(int(converted.flat[0]))
         return Port(value.name or "", tensor, ids.shape, _is_batched(value))
 
     def _read(self, value: ir.Value) -> Array:
@@ -284,6 +311,21 @@ class _Matcher:
 
 def _is_batched(value: ir.Value) -> bool:
     return (dims(value) or (1,))[0] % BATCH == 0
+
+
+def _is_index(value: ir.Value) -> bool:
+    """Whether it is an ArgMax's or ArgMin's result, rearranged or cast to another integer."""
+    while value.dtype in _INDEX_TYPES and (node := producer(value, "Cast", *movement.OPERATORS)):
+        if node.op_type == "Concat":
+            return all(map(_is_index, operands(node)))
+        value = operands(node)[0]
+    return producer(value, "ArgMax", "ArgMin") is not None
+
+
+def _keeps_index(cast: ir.Node) -> bool:
+    """A cast to bytes wraps around as an output is stored, so it must come last."""
+    result = cast.outputs[0]
+    return _is_index(result) and (result.dtype != ir.DataType.UINT8 or not result.uses())
 
 
 def _is_sparse(matrix: Array) -> bool:

@@ -19,6 +19,7 @@ from hvexport.kernels.match.builder import (
 )
 from hvexport.kernels.program import BatchedProduct, Depthwise, Product, Rows
 from hvexport.quantize.rounding import PAIR_LIMIT, largest_pair_sums
+from hvexport.rewrites.transposed_convolutions import SubPixel
 from hvexport.runtime.tensor_spec import Array
 
 _NARROWEST_RUN = 4
@@ -84,19 +85,20 @@ def convolution(builder: Builder, x: Ids, weights: Weights, attributes: Mapping[
 def transposed_convolution(
     builder: Builder, x: Ids, weights: Weights, attributes: Mapping[str, Any]
 ) -> Ids:
-    """Only one whose patches tile the output, which is a Linear and a pixel shuffle."""
-    inputs, outputs, *kernel = weights.values.shape
-    plain = all(not any(attributes.get(name, ())) for name in ("pads", "output_padding"))
-    plain &= attributes.get("group", 1) == 1 and set(attributes.get("dilations", (1,))) == {1}
-    if x.ndim != 4 or not plain or list(attributes.get("strides", (1, 1))) != kernel:
-        raise UnsupportedError("its patches overlap, or it has padding or groups")
-    matrix = weights.values.transpose(2, 3, 1, 0).reshape(-1, inputs)
-    y = linear(
-        builder, np.moveaxis(x, 1, -1), Weights(matrix, np.tile(weights.bias, math.prod(kernel)))
+    """A convolution with an output for each place within a stride, and a pixel shuffle."""
+    found, groups = (
+        SubPixel.of(weights.values, weights.bias, attributes),
+        attributes.get("group", 1),
     )
-    batch, height, width, _ = y.shape
-    y = y.reshape(batch, height, width, *kernel, outputs).transpose(0, 5, 1, 3, 2, 4)
-    return y.reshape(batch, outputs, height * kernel[0], width * kernel[1])
+    if found is None or weights.scale is not None:
+        raise UnsupportedError("it has automatic padding, or quantized weights")
+    settings, rank = {"pads": found.pads, "group": groups}, len(found.strides)
+    y = convolution(builder, x, Weights(found.weight, found.bias), settings)
+    batch, sizes = len(y), y.shape[2:]
+    y = y.reshape(batch, groups, *found.strides, -1, *sizes)
+    spatial = (axis for n in range(rank) for axis in (3 + rank + n, 2 + n))
+    y = y.transpose(0, 1, 2 + rank, *spatial).reshape(batch, -1, *np.multiply(sizes, found.strides))
+    return y[..., *(slice(start, -end or None) for start, end in found.crops)]
 
 
 def batched_product(builder: Builder, left: Ids, right: Ids) -> Ids:

@@ -44,6 +44,13 @@ def reduce(builder: Builder, x: Ids, axes: Sequence[int], mode: Mode) -> Ids:
     return restore(result.reshape(-1, *[1] * len(axes)))
 
 
+def argmax(builder: Builder, x: Ids, axis: int) -> Ids:
+    """The axis stays, with a size of 1."""
+    matrix, restore = _split_axes(x, [axis])
+    search = Reduce(rows=len(matrix), width=1, source=builder.rows(matrix), mode="argmax")
+    return restore(builder.add(search))
+
+
 def normalise(builder: Builder, x: Ids, axes: Sequence[int], epsilon: float) -> Ids:
     """A layer norm, a group norm or an instance norm, without its scale and shift."""
     matrix, restore = _split_axes(x, axes)

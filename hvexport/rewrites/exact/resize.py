@@ -1,7 +1,8 @@
 """Replaces a Resize that targets interpret differently with constant weights along each axis.
 
 The weights come from resizing an identity matrix in ONNX Runtime, the reference for ONNX files. The
-common modes (see `_is_ordinary`) and resizes of unknown size are left alone.
+common modes (see `_is_ordinary`) and resizes of unknown size are left alone. A Resize that keeps
+every size is removed.
 """
 
 import numpy as np
@@ -26,7 +27,7 @@ def decompose_resizes(model: ir.Model) -> int:
     changes = 0
     for node in nodes(model.graph, "Resize"):
         x, spans = operands(node)[0], _spans(node)
-        if not spans or x.dtype != ir.DataType.FLOAT or _is_ordinary(node, spans):
+        if spans is None or x.dtype != ir.DataType.FLOAT or (spans and _is_ordinary(node, spans)):
             continue
         emit, result = Emitter(node), x
         for axis, span in spans.items():

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from hvexport.graph.edit import attribute
+from hvexport.graph.edit import attribute, operands, producer, sole_consumer
 from hvexport.graph.layers import Layer
 from hvexport.graph.ops import BROADCASTING, UNARY
 from hvexport.graph.shapes import known_dims
@@ -50,11 +50,22 @@ def _only_feeds_spatial_ops(value: ir.Value) -> bool:
             1,
             -3,
         )
-        if node.op_type in UNARY | BROADCASTING or over_feature_map:
+        if node.op_type in UNARY | BROADCASTING or over_feature_map or _is_in_group_norm(node):
             pending += node.outputs[0].consumers()
         elif node.op_type not in _SPATIAL or ((layer := Layer.at(node)) and layer.can_be_matmul):
             return False
     return True
+
+
+def _is_in_group_norm(node: ir.Node) -> bool:
+    """A GroupNorm is a Reshape, an InstanceNormalization and a Reshape, which need NCHW."""
+    if node.op_type != "Reshape":
+        return node.op_type == "InstanceNormalization"
+    source = operands(node)[0]
+    while (before := producer(source, *UNARY)) is not None:
+        source = operands(before)[0]
+    norm = "InstanceNormalization"
+    return bool(producer(source, norm) or sole_consumer(node.outputs[0], norm))
 
 
 RULES = dict.fromkeys(_SPATIAL, on_feature_map)
