@@ -16,7 +16,7 @@ import numpy as np
 from hvexport.data.annotations import Objects, check_size
 from hvexport.data.categories import background_class, match_categories
 from hvexport.data.coco_masks import draw_mask, outline_box
-from hvexport.data.layouts import absolute, entries
+from hvexport.data.layouts import absolute, by_folder, entries
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log
 from hvexport.runtime.tensor_spec import Array
@@ -226,11 +226,11 @@ def _identity(file: Path) -> Path:
 def find_coco(root: Path, images: Sequence[Path]) -> CocoAnnotations | None:
     """The instances that files in the usual places give for exactly these images."""
     wanted = set(map(_identity, images))
-    folders = {absolute(image).parent: image.name for image in images}
+    folders = by_folder(images)
     nearby: dict[Path, set[str]] = {}
-    for folder, name in folders.items():
+    for folder, group in folders.items():
         for place in {absolute(root), folder, *folder.parents[:2]}:
-            nearby.setdefault(place, set()).add(name)
+            nearby.setdefault(place, set()).update((group[0].name, group[-1].name))
     found: list[CocoAnnotations] = []
     for place, names in sorted(nearby.items()):
         inner = [f for f in entries(place, folders=True) if f.name.lower().startswith("annot")]

@@ -1,6 +1,5 @@
 """COCO's polygons and run-length encodings, drawn as a map of classes."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,7 +38,7 @@ def outline_box(annotation: Mapping[str, Any], size: tuple[int, int], origin: st
     rows, columns = np.nonzero(_region(annotation, size, origin))
     if not len(rows):
         raise InputError(f"{origin}: an object has no bbox and no segmentation: remove it")
-    return [columns.min(), rows.min(), np.ptp(columns) + 1, np.ptp(rows) + 1]
+    return list(map(int, (columns.min(), rows.min(), np.ptp(columns) + 1, np.ptp(rows) + 1)))
 
 
 def _region(annotation: Mapping[str, Any], size: tuple[int, int], origin: str) -> Array:
@@ -59,11 +58,26 @@ def _run_lengths(encoding: Mapping[str, Any], size: tuple[int, int]) -> Array:
     if tuple(encoding["size"]) != size:
         raise ValueError(f"its size is {encoding['size']}, and the image's is {list(size)}")
     counts = encoding["counts"]
-    if isinstance(counts, str):
-        return _decode({"size": list(size), "counts": counts})
+    counts = _decompress(counts) if isinstance(counts, str) else counts
     if sum(counts) != size[0] * size[1] or min(counts) < 0:
         raise ValueError("its counts do not add up to the number of pixels")
-    return _decode(_mask_api().frPyObjects(dict(encoding), *size))
+    return np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(size, order="F")
+
+
+def _decompress(text: str) -> list[int]:
+    """The run lengths, which pycocotools hides: it leaves the pixels after a cut string unset.
+
+    Each is signed, in groups of five bits, and from the fourth on is a difference from two back.
+    """
+    counts: list[int] = []
+    value = shift = 0
+    for code in (ord(character) - ord("0") for character in text):
+        value, shift = value | (code & 0x1F) << shift, shift + 5
+        if not code & 0x20:
+            value -= bool(code & 0x10) << shift
+            counts.append(value + (counts[-2] if len(counts) > 2 else 0))
+            value = shift = 0
+    return counts
 
 
 def _polygons(outline: Sequence[Any], size: tuple[int, int]) -> Array:
@@ -76,13 +90,8 @@ def _polygons(outline: Sequence[Any], size: tuple[int, int]) -> Array:
     if not all((np.abs(points) <= 10 * max(size)).all() for points in polygons):
         raise ValueError("a polygon lies far outside the image")
     api = _mask_api()
-    return _decode(api.merge(api.frPyObjects([p.ravel().tolist() for p in polygons], *size)))
-
-
-def _decode(encoding: Mapping[str, Any]) -> Array:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of its own use of NumPy
-        return np.asarray(_mask_api().decode(encoding))
+    merged = api.merge(api.frPyObjects([points.ravel().tolist() for points in polygons], *size))
+    return _run_lengths({"size": size, "counts": merged["counts"].decode()}, size)
 
 
 def _mask_api() -> Any:

@@ -23,6 +23,7 @@ _ROW = re.compile(
 _MAX_LINE = 4096
 _PATH_COLUMN = re.compile(r"(image|img|file|photo)?_?(path|name|file|filename)?s?")
 _LABEL_COLUMN = re.compile(r"(label|class|category|target|y|gt)(e?s|_?(id|idx|index|name))?")
+_MASK_COLUMN = re.compile("mask|label|seg|annotation")
 _OTHER_COLUMN = re.compile(
     r"|unnamed_+\d+|index|level_0|(\w+_)?(k?fold|split)(_\w+)?|id|(image|img|patient)_?id"
     r"|(sub)?set|is_(val|valid|train|test)|width|height"
@@ -142,6 +143,9 @@ def _read_table(header: Line, rows: list[Line]) -> tuple[list[Entry], Sequence[s
     path = max(paths, key=lambda index: len(table[0][index]))
     columns = {i: [cells[i] for cells in table] for i in range(len(names)) if i not in files}
     labels, one_hot = _labels(header[0], names, keys, columns)
+    masks = [i for i in files if i != path and _MASK_COLUMN.search(keys[i])]
+    if not labels and len(masks) == 1:
+        labels = [cells[masks[0]] for cells in table]
     found = zip(rows, table, labels or [""] * len(rows), strict=True)
     return [(number, cells[path], label) for (number, _), cells, label in found], one_hot
 

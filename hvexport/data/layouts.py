@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from hvexport.data.labels import SPLIT
 _LABEL_WORD = re.compile(
     r"(mask|label(map)?|ann(o|ot|otation)?|seg(mentation|map|mask)?|gt|(ground)?truth|trimap)s?"
 )
-_IMAGE_WORD = re.compile(r"((jpeg)?image|img|photo|frame|rgb|input)s?")
+_IMAGE_WORD = re.compile(r"((jpeg)?image|img|rgb|input)s?")
 _FILLER = re.compile(r"jpe?g|png|dir|class|ground|fine|semantic")
 _MAX_LEVELS = 4
 
@@ -29,6 +29,13 @@ class Pair:
 def absolute(path: Path) -> Path:
     """Links are kept, since a linked `images` folder has its labels beside the link."""
     return Path(os.path.normpath(path.absolute()))
+
+
+def by_folder(files: Iterable[Path]) -> dict[Path, list[Path]]:
+    groups: dict[Path, list[Path]] = {}
+    for file in files:
+        groups.setdefault(file.parent, []).append(file)
+    return {absolute(folder): group for folder, group in groups.items()}
 
 
 def entries(folder: Path, folders: bool = False) -> list[Path]:
@@ -51,15 +58,15 @@ def _names_labels(name: str) -> bool:
     return any(map(_LABEL_WORD.fullmatch, _words(name)))
 
 
+def _other_words(name: str) -> list[str]:
+    patterns = (_LABEL_WORD, _IMAGE_WORD, _FILLER)
+    return [word for word in _words(name) if not any(p.fullmatch(word) for p in patterns)]
+
+
 def _is_conventional(images: str, labels: str) -> bool:
     """As `images` and `masks` are, `train_images` and `train_masks`, or `val` and `val_labels`."""
-    patterns = (_LABEL_WORD, _IMAGE_WORD, _FILLER)
-    first, second = (
-        [word for word in _words(name) if not any(p.fullmatch(word) for p in patterns)]
-        for name in (images, labels)
-    )
     named = any(map(_IMAGE_WORD.fullmatch, _words(images))) or SPLIT.search(images)
-    return bool(named) and first == second
+    return bool(named) and _other_words(images) == _other_words(labels)
 
 
 class Layout:
@@ -71,8 +78,8 @@ class Layout:
     def label_folders(self, images: Path) -> list[Pair]:
         """The folders that may annotate this one, with the conventional and the nearest first."""
         pairs = [
-            Pair(images, mirror, _is_conventional(own, other))
-            for own, other, mirror in self._mirrors(images, of_labels=False)
+            Pair(images, mirror, is_conventional)
+            for mirror, is_conventional in self._mirrors(images, of_labels=False)
         ]
         pairs += [Pair(images, inner, False) for inner in self._inside(images, labels=True)]
         return sorted(pairs, key=lambda pair: not pair.is_conventional)
@@ -80,17 +87,22 @@ class Layout:
     def image_folders(self, labels: Path) -> list[Pair]:
         """The folders that this one may annotate."""
         pairs = [
-            Pair(mirror, labels, _is_conventional(other, own))
-            for own, other, mirror in self._mirrors(labels, of_labels=True)
+            Pair(mirror, labels, is_conventional)
+            for mirror, is_conventional in self._mirrors(labels, of_labels=True)
         ]
         return pairs + [Pair(labels.parent, labels, False)] * _names_labels(labels.name)
 
-    def _mirrors(self, folder: Path, of_labels: bool) -> Iterator[tuple[str, str, Path]]:
+    def _mirrors(self, folder: Path, of_labels: bool) -> Iterator[tuple[Path, bool]]:
         for level in [folder, *folder.parents][:_MAX_LEVELS]:
             if _names_labels(level.name) == of_labels:
                 for sibling in self._inside(level.parent, labels=not of_labels):
-                    if os.path.isdir(mirror := sibling / folder.relative_to(level)):  # noqa: PTH112
-                        yield level.name, sibling.name, mirror
+                    images, labels = (sibling, level) if of_labels else (level, sibling)
+                    is_conventional = _is_conventional(images.name, labels.name)
+                    # Higher up, a folder such as `road_masks` is likely another dataset.
+                    if is_conventional or level == folder or not _other_words(labels.name):
+                        mirror = sibling / folder.relative_to(level)
+                        if os.path.isdir(mirror):  # noqa: PTH112  (never raises)
+                            yield mirror, is_conventional
 
     def _inside(self, folder: Path, labels: bool) -> list[Path]:
         if folder not in self._subfolders:

@@ -13,6 +13,7 @@ from hvexport.runtime.tasks.ground_truth import IGNORED
 from hvexport.runtime.tensor_spec import Array
 
 _WHITE = (255, 65535)
+_JPEG_NOISE = 48
 
 
 def _read_values(file: Path) -> Array:
@@ -22,14 +23,15 @@ def _read_values(file: Path) -> Array:
         is_lossy, values = image.format == "JPEG", np.asarray(ImageOps.exif_transpose(image))
     if values.ndim == 3:
         colours = values[..., : 3 if values.shape[-1] > 2 else 1]  # without alpha
-        if (colours != colours[..., :1]).any():
+        if np.ptp(colours, axis=-1).max() > _JPEG_NOISE * is_lossy:
             raise InputError(
                 f"{file} is a colour image, and its colours do not say which class is which: save "
                 "the class indices as a grey or palette PNG"
             )
         values = values[..., 0]
     if is_lossy:
-        if values.any() and (values.max() < 128 or ((values > 48) & (values < 208)).mean() > 0.1):
+        greys = (values > _JPEG_NOISE) & (values < 255 - _JPEG_NOISE)
+        if 0 < values.max() < 128 or greys.mean() > 0.1:
             raise InputError(f"{file} is a JPEG, which changes class indices: save masks as PNG")
         values = np.where(values < 128, 0, 255)
     if values.dtype.kind == "f" and (values != values.round()).any():
@@ -61,21 +63,15 @@ class MaskFiles:
         if classes <= 2 and values.max() in _WHITE and self._is_black_and_white:
             return (values > 0).astype(np.int32)
         ignored = values == ignore_index
-        # ADE20K's masks keep 0 for unlabelled pixels, and count its classes from 1.
-        first = int(ignore_index == 0 and classes > 0 and classes in self._values)
-        wrong = ~ignored & ((values < first) | (values >= (classes or np.inf) + first))
+        wrong = ~ignored & ((values < 0) | (values >= (classes or np.inf)))
         if wrong.any():
             raise InputError(
                 f"{file} holds the value {values[wrong].max()}, which is neither one of the "
                 f"model's {classes} classes nor the ignore index, {ignore_index}: save class "
-                "indices from 0, or give --ignore-index"
+                "indices from 0, or give --task-arg ignore_index=N or reduce_labels=true"
             )
-        return np.where(ignored, IGNORED, values - first)
+        return np.where(ignored, IGNORED, values)
 
     @cached_property
     def _is_black_and_white(self) -> bool:
         return all(np.isin(_read_values(file), (0, *_WHITE)).all() for file in self.masks.values())
-
-    @cached_property
-    def _values(self) -> set[int]:
-        return {int(v) for file in self.masks.values() for v in np.unique(_read_values(file))}

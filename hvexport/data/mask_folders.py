@@ -1,7 +1,7 @@
 """Telling mask files from images, and finding each image's mask."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from hvexport.data.annotations import open_image
 from hvexport.data.image_lists import IMAGE_SUFFIXES
-from hvexport.data.layouts import Layout, Pair, absolute, entries
+from hvexport.data.layouts import Layout, Pair, by_folder, entries
 from hvexport.runtime.errors import InputError
 
 _MASK = r"mask|label|seg|segmentation|gt|ann|anno|annotation"
@@ -78,13 +78,6 @@ class _MaskFolder:
         return _look_like_pairs(pairs)
 
 
-def _by_folder(files: Iterable[Path]) -> dict[Path, list[Path]]:
-    groups: dict[Path, list[Path]] = {}
-    for file in files:
-        groups.setdefault(file.parent, []).append(file)
-    return {absolute(folder): group for folder, group in groups.items()}
-
-
 def _masks_among(files: Sequence[Path]) -> dict[Path, Path]:
     """By image, the masks that share its folder: `a_mask.png` or `a.png` beside `a.jpg`."""
     by_stem: dict[str, Path] = {}
@@ -98,7 +91,7 @@ def _masks_among(files: Sequence[Path]) -> dict[Path, Path]:
 def without_masks(files: Sequence[Path]) -> list[Path]:
     """These image files, less those that are the masks of other images."""
     layout, masks = Layout(), set()
-    for folder, group in _by_folder(files).items():
+    for folder, group in by_folder(files).items():
         if any(_MaskFolder(pair).holds_masks for pair in layout.image_folders(folder)):
             masks.update(group)
         else:
@@ -109,7 +102,7 @@ def without_masks(files: Sequence[Path]) -> list[Path]:
 def find_masks(images: Sequence[Path]) -> dict[Path, Path] | None:
     """Each image's mask file, or None if the dataset has no masks."""
     layout, masks, has_masks = Layout(), {}, False
-    for folder, group in _by_folder(images).items():
+    for folder, group in by_folder(images).items():
         pairs = [p for p in layout.label_folders(folder) if not _INSTANCES.search(p.labels.name)]
         found = [one for one in map(_MaskFolder, pairs) if one.holds_masks]
         found = [one for one in found if one.pair.is_conventional] or found

@@ -9,7 +9,7 @@ import numpy as np
 from hvexport.data.annotations import Objects
 from hvexport.data.categories import is_placeholder, match_categories
 from hvexport.data.labels import read_class_names, read_lines
-from hvexport.data.layouts import Layout, absolute, entries
+from hvexport.data.layouts import Layout, by_folder, entries
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log
 from hvexport.runtime.tensor_spec import Array
@@ -97,11 +97,9 @@ def _check_range(used: Mapping[int, Path], count: int, whose: str) -> None:
 
 def find_yolo(images: Sequence[Path]) -> YoloAnnotations | None:
     """The text files in a `labels` tree beside the images' tree, or else beside each image."""
-    layout, files = Layout(), {}
-    by_folder: dict[Path, list[Path]] = {}
-    for image in images:
-        by_folder.setdefault(absolute(image.parent), []).append(image)
-    for folder, group in by_folder.items():
+    layout = Layout()
+    files: dict[Path, _LabelFile] = {}
+    for folder, group in by_folder(images).items():
         places = [(pair.labels, pair.is_conventional) for pair in layout.label_folders(folder)]
         for place, is_conventional in [*places, (folder, False)]:
             texts = {file.stem: file for file in entries(place) if file.suffix.lower() == ".txt"}
