@@ -1,5 +1,7 @@
 import gc
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -91,3 +93,34 @@ def small_heap():
     """A build collects garbage many times, and would walk all that earlier modules left cached."""
     gc.collect()
     gc.freeze()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        server = self.server
+        server.requests.append(self.path)
+        self.send_response(server.status)
+        if server.gives_length:
+            self.send_header("Content-Length", str(len(server.body)))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.server.before_body()
+        self.wfile.write(self.server.body[: self.server.cut])
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def http_server(monkeypatch):
+    """Answers every path with its `status` and `body`, and records the paths in `requests`."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.status, server.body = [], 200, b""
+        server.cut, server.gives_length, server.before_body = None, True, lambda: None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()

@@ -2,8 +2,6 @@ import dataclasses
 import hashlib
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import safetensors.torch
@@ -15,33 +13,12 @@ from hvexport.sources.checkpoints.download import fetch_checkpoint
 from hvexport.zoo.catalog import CATALOG
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server = self.server
-        server.requests += 1
-        self.send_response(server.status)
-        if server.gives_length:
-            self.send_header("Content-Length", str(len(server.body)))
-        self.end_headers()
-        server.before_body()
-        self.wfile.write(server.body[: server.cut])
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(http_server, tmp_path, monkeypatch):
     monkeypatch.setenv("HVEXPORT_CACHE", str(tmp_path))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.body = safetensors.torch.save({"w": torch.arange(1000.0)})
-        server.requests, server.status, server.cut, server.gives_length = 0, 200, None, True
-        server.before_body = lambda: None
-        server.url = f"http://127.0.0.1:{server.server_port}/weights.pth"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+    http_server.body = safetensors.torch.save({"w": torch.arange(1000.0)})
+    http_server.url += "/weights.pth"
+    return http_server
 
 
 def test_pretrained_weights_are_downloaded_once(server, monkeypatch):
@@ -55,7 +32,7 @@ def test_pretrained_weights_are_downloaded_once(server, monkeypatch):
     for _ in range(2):
         model = hvexport.create_model(entry.name, pretrained=True)
         assert torch.equal(model.head.weight, published.head.weight)
-    assert server.requests == 1
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize(
@@ -94,7 +71,7 @@ def test_two_processes_share_one_download(server):
         server.before_body = other.stdout.readline
         assert fetch_checkpoint(server.url).tensors["w"].sum() == 499500
         assert other.stdout.read().strip() == b"499500"
-    assert server.requests == 1
+    assert len(server.requests) == 1
 
 
 def test_checksums_guard_the_download_and_the_cache(server, tmp_path):
