@@ -167,7 +167,11 @@ def test_batched_nms_and_its_file_as_a_source(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["FCOS", "RetinaNet", "FasterRCNN", "MaskRCNN"])
-def test_torchvisions_detectors(kind):
+def test_torchvisions_detectors(kind, monkeypatch):
+    if kind == "RetinaNet":
+        # Its untrained scores are nearly equal, so the limit is 4e-6 of a score. PyTorch's oneDNN
+        # convolution is itself that far from a float64 run, and its own convolution is under 1e-6.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.manual_seed(0)
     backbone = detection.backbone_utils._resnet_fpn_extractor(
         resnet18(), 0, returned_layers=[1, 2, 3, 4]
