@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from hvexport.data.coco import is_coco_json
 from hvexport.data.dataset import Samples, open_samples
 from hvexport.options.build import BuildOptions
 from hvexport.quantize.table import Table, read_table
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.tensor_spec import Array, Feeds
+from hvexport.runtime.tasks.meter import Truths
+from hvexport.runtime.tensor_spec import Feeds
 from hvexport.sources.source import Source
 
 _FEWEST_TO_CALIBRATE = 8
@@ -27,17 +31,19 @@ class Datasets:
     """For the final accuracy check only. Synthetic unless `validation_is_real`."""
     calibration_is_real: bool
     validation_is_real: bool
-    labels: Array | None = None
+    labels: Truths | None = None
     table: Table | None = None
     notes: list[str] = field(default_factory=list)
 
-    def class_names(self, classes: int) -> list[str] | None:
-        """The class names found in the validation set's labels, if every class has one."""
-        indices = [] if self.labels is None else self.labels.tolist()
-        names = dict(
-            zip(indices, (item.label or "" for item in self.validation.items), strict=False)
-        )
-        return [names[index] for index in range(classes)] if 0 < len(names) == classes else None
+    def class_names(self, source: Source) -> list[str] | None:
+        """The model's own, or else those in the validation labels if every class has one."""
+        classes = source.task.label_count
+        if source.labels or self.labels is None:
+            return list(source.labels or ()) or None
+        if not isinstance(self.labels[0], np.integer):
+            return self.validation.category_names(classes) if classes else None
+        names = dict(zip(self.labels, (i.label or "" for i in self.validation.items), strict=False))
+        return [names[index] for index in sorted(names)] if len(names) == classes else None
 
     def batches(self, most: int | None = None) -> Iterator[Feeds]:
         """Batches of the calibration set, or of its first `most` samples."""
@@ -51,7 +57,11 @@ def scaling(source: Source) -> list[float]:
 
 def open_datasets(source: Source, options: BuildOptions) -> Datasets:
     given, table, notes = options.calibration, None, []
-    if isinstance(given, str | os.PathLike) and Path(given).suffix.lower() == ".json":
+    if (
+        isinstance(given, str | os.PathLike)
+        and Path(given).suffix.lower() == ".json"
+        and not is_coco_json(given)
+    ):
         table = read_table(Path(given), source.weights_hash, scaling(source))
         given = None
     calibration, validation = (
@@ -109,7 +119,7 @@ def open_datasets(source: Source, options: BuildOptions) -> Datasets:
     )
 
 
-def _labels(source: Source, samples: Samples) -> Array | None:
+def _labels(source: Source, samples: Samples) -> Truths | None:
     return source.task.read_labels(samples, source.labels) if source.trained else None
 
 

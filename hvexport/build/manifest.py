@@ -1,6 +1,7 @@
 """Writing `model.onnx`, and describing a build for `bundle.json`."""
 
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -51,9 +52,8 @@ def describe_build(
     candidates = [replace(item, latency=timings.candidates.get(item.key)) for item in candidates]
     # Bundles get shared, so they store the checkpoint's file name and not its local path.
     weights = source.options.weights
-    given = to_json(
-        replace(source.options, labels=None, args={}, example_args=None, example_kwargs=None)
-    ) | {
+    private: dict[str, Any] = dict.fromkeys(("labels", "metric", "example_args", "example_kwargs"))
+    given = to_json(replace(source.options, args={}, **private)) | {
         "weights": weights and weights.name,
         "args": {key: _shown(value) for key, value in source.options.args.items()},
     }
@@ -87,8 +87,8 @@ def describe_build(
         this_machine(),
         options.threads,
         source.preprocessing,
-        list(source.labels or ()) or datasets.class_names(source.task.label_count or 0),
-        options.budget,
+        datasets.class_names(source),
+        replace(options.budget, min_agreement=source.task.min_agreement(options.budget)),
         RewriteReport(
             report.rewrites,
             *(report.before.nodes, report.after.nodes),

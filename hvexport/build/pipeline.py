@@ -24,6 +24,7 @@ from hvexport.options.build import BuildOptions, Tuning
 from hvexport.options.declaration import options_from
 from hvexport.options.keywords import ModelName, Output, keywords_of
 from hvexport.report.build_table import bundle_parts
+from hvexport.report.worst_images import store_worst_images
 from hvexport.runtime.bundle.manifest import Manifest
 from hvexport.runtime.text import Part, Printable
 from hvexport.sources.opening import open_model
@@ -95,11 +96,14 @@ def _fill_bundle(
     trials = build_trials(portable, input_format)
     model = save_portable(input_format.model(portable.model), trials, options.budget, staging)
     stored = stored_samples(portable.source, trials)
-    candidates, notes = validate(candidates, lowering, trials, stored, input_format, staging)
+    validated = validate(candidates, lowering, trials, stored, input_format, staging)
+    candidates = validated.candidates
     timings = benchmark(candidates, lowering, input_format, staging)
 
-    notes = [*datasets.notes, *plan.notes, *made.notes, *notes]
+    notes = [*datasets.notes, *plan.notes, *made.notes, *validated.notes]
     manifest = describe_build(portable, datasets, options, model, candidates, timings, notes)
     require_named_precisions(manifest, lowering)
     select_candidates(manifest, options)
-    return staging.publish(manifest, stored).manifest
+    published = staging.publish(manifest, stored).manifest
+    store_worst_images(published.build_id, validated.worst_images)
+    return published

@@ -18,7 +18,7 @@ from hvexport.options.declaration import (
     declared,
     group_from,
 )
-from hvexport.options.model import LABELS_KIND, ModelOptions
+from hvexport.options.model import CODE_KIND, LABELS_KIND, ModelOptions
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import RECIPE_VERSION
 
@@ -71,7 +71,7 @@ def apply_recipe(
 ) -> tuple[Any, Any, dict[str, Any]]:
     """`build`'s arguments. If `model` is a recipe, the `given` keywords override its settings.
 
-    A mapping for `args`, `budget` or `engine` replaces only the entries that it holds.
+    A mapping for `args`, `task_args`, `budget` or `engine` replaces only the entries that it holds.
     """
     merged: dict[str, Any] = {}
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".toml":
@@ -87,7 +87,7 @@ def apply_recipe(
         if key in _TABLES and isinstance(value, Mapping):
             before = vars(merged[key]) if key in merged else {}
             value = group_from(_TABLES[key], before | dict(value), key)
-        elif key == "args" and key in merged:
+        elif key in ("args", "task_args") and key in merged:
             value = {**merged[key], **ModelOptions(args=value).args}
         merged["targets" if key == "target" else key] = value
     return model, output, merged
@@ -118,9 +118,8 @@ def _parse(path: Path, data: dict[str, Any]) -> Recipe:
     if "model" not in values:
         raise InputError('name the model, as in model = "mixformer-b1" or "net.py:make"')
     model, tolerances = values.pop("model"), values.pop("check", Tolerances())
-    file, colon, factory = model.rpartition(":")
-    if file.endswith(".py"):
-        model = _beside(path, file) + colon + factory
+    if ".py:" in model:
+        model = _code_beside(path, model)
     elif model.lower().endswith(".onnx"):
         model = _beside(path, model)
     options = {_OPTIONS[key].name: value for key, value in values.items()}
@@ -139,10 +138,17 @@ def _value(recipe: Path, key: str, value: Any) -> Any:
         for name in value.keys() - _keys_of(key):
             raise _unknown_key(name, key)
         return group_from(_TABLES[key], value, key)
+    if kind is CODE_KIND:
+        return _code_beside(recipe, value)
     is_path = kind is PATH or (
         kind is LABELS_KIND and isinstance(value, str) and not is_name_list(value)
     )
     return _beside(recipe, value) if is_path else value
+
+
+def _code_beside(recipe: Path, name: str) -> str:
+    file, colon, attribute = name.rpartition(":")
+    return _beside(recipe, file) + colon + attribute if file.endswith(".py") else name
 
 
 def _beside(recipe: Path, name: str) -> str:

@@ -168,7 +168,7 @@ class Tuner:
             self._source.task,
             self._lowering.portable.reference,
         )
-        comparison, outputs = Comparison(task), []
+        comparison, outputs = Comparison(task, exact=variant.precision == "fp32"), []
         for feeds, expected in self._examples[: -(-images // self._datasets.batch)]:
             got = session.run(feeds)
             if variant.precision == "fp32":

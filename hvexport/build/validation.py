@@ -1,19 +1,21 @@
 """Checks each saved candidate against the accuracy budget, and finds the cause of a failure."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hvexport.build.candidates import open_candidate
 from hvexport.build.plan import is_required
 from hvexport.build.staging import Staging
 from hvexport.build.variants import FALLBACK_LEVEL, Lowering
+from hvexport.build.worst_images import draw_worst_images
 from hvexport.export.frames import InputFormat
 from hvexport.export.locate import first_divergence
 from hvexport.export.parity import check_session
 from hvexport.export.trials import Trials
 from hvexport.quantize.probe import STALE_TABLE_HINT
 from hvexport.report.build_table import bundle_parts
+from hvexport.report.worst_images import WorstImages
 from hvexport.runtime.backends.registry import find_backend
 from hvexport.runtime.backends.session import Session, SessionError
 from hvexport.runtime.bundle.folder import Sample
@@ -33,6 +35,14 @@ from hvexport.targets.registry import TARGETS
 _SPREAD_OVER_SIZES = 4
 
 
+@dataclass(frozen=True)
+class Validated:
+    candidates: list[Candidate]
+    """With their accuracy on the validation set."""
+    notes: list[str]
+    worst_images: WorstImages
+
+
 def validate(
     candidates: Sequence[Candidate],
     lowering: Lowering,
@@ -40,8 +50,7 @@ def validate(
     stored: Sequence[Sample],
     input_format: InputFormat,
     staging: Staging,
-) -> tuple[list[Candidate], list[str]]:
-    """Returns the candidates with their accuracy on the validation set, and any notes."""
+) -> Validated:
     source, datasets, budget = lowering.portable.source, lowering.datasets, lowering.options.budget
     results, runs = {item.key: replace(item) for item in candidates}, {}
 
@@ -60,8 +69,9 @@ def validate(
         if candidate.rejected is None:
             runs[key] = partial(on_floats, session.run)
     log.info("validating %d candidates on %d inputs", len(runs), len(datasets.validation))
+    reference = partial(on_floats, trials.reference)
     comparisons = compare(
-        partial(on_floats, trials.reference),
+        reference,
         runs,
         datasets.validation,
         datasets.batch,
@@ -96,7 +106,9 @@ def validate(
     for item in results.values():
         if item.target in faulty and not is_required(TARGETS[item.target], lowering.options):
             item.rejected = item.rejected or f"{item.target}/fp32 failed"
-    return list(results.values()), notes
+    int8 = {key: own.differences for key, own in comparisons.items() if key.endswith("/int8")}
+    worst = draw_worst_images(int8, runs, reference, source, datasets)
+    return Validated(list(results.values()), notes, worst)
 
 
 def require_named_precisions(manifest: Manifest, lowering: Lowering) -> None:

@@ -21,6 +21,9 @@ def read_onnx(source: Source, axes: Axes) -> tuple[ir.Model, bool]:
     model = ir.load(source.onnx_path, format="protobuf")
     ir.external_data.load_to_model(model)
     common.TopologicalSortPass()(model)
+    if source.options.keep_outputs:
+        model.graph.outputs[:] = [v for v in model.graph.outputs if v.name in source.outputs]
+        common.RemoveUnusedNodesPass()(model)
     return model, prepare_graph(model, source, axes, {})
 
 

@@ -1,5 +1,6 @@
 """The commands that use a finished bundle. None of them imports torch."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import hvexport
 from hvexport.runtime.backends.registry import BACKENDS
 from hvexport.runtime.bench import flags
 from hvexport.runtime.console import Outcome
+from hvexport.sources.user_code import import_metric
 
 Folder = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder written by `build`.")]
 Targets = Annotated[
@@ -34,17 +36,22 @@ def verify(
     device: Device = None,
     provider: Provider = None,
     trust: Trust = False,
+    metric: Annotated[
+        str | None, typer.Option(metavar="FILE.py:FUNCTION", help="The metric given to `build`.")
+    ] = None,
 ) -> Outcome:
     """Check a bundle's files, and validate its models on this machine."""
-    result = hvexport.verify(
-        bundle,
-        val,
-        targets=targets or (),
-        threads=threads,
-        device=device,
-        provider=provider,
-        trust=trust,
-    )
+    with ExitStack() as cleanup:
+        result = hvexport.verify(
+            bundle,
+            val,
+            targets=targets or (),
+            threads=threads,
+            device=device,
+            provider=provider,
+            trust=trust,
+            metric=None if metric is None else import_metric(metric, cleanup),
+        )
     return Outcome(result, result.parts(), result.passed)
 
 
@@ -94,8 +101,17 @@ def bench(
 
 def predict(
     bundle: Folder,
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Images or folders.")],
+    images: Annotated[
+        list[Path], typer.Argument(metavar="IMAGE...", help="Images, folders or COCO JSON.")
+    ],
     top: Annotated[int, typer.Option(metavar="N", help="Classes to show for each image.")] = 5,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="SCORE", help="The lowest score of a box. Default: 0.3.")
+    ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Save masks, drawn boxes, COCO results or arrays here."),
+    ] = None,
     target: Annotated[
         str | None,
         typer.Option(
@@ -115,11 +131,13 @@ def predict(
     ] = None,
     trust: Trust = False,
 ) -> Outcome:
-    """Classify images with a bundle."""
+    """Run a bundle on images: classes, masks, boxes or embeddings."""
     result = hvexport.predict(
         bundle,
         images,
         top=top,
+        threshold=threshold,
+        save=save,
         target=target,
         threads=threads,
         device=device,
@@ -141,7 +159,10 @@ def report(
     format: Annotated[
         str | None, typer.Option(metavar="html|md|csv", help="Default: by the file's extension.")
     ] = None,
+    images: Annotated[
+        bool, typer.Option(help="Show the validation images on which INT8 differs most.")
+    ] = True,
 ) -> Outcome:
     """Write a report on bundles and devices: HTML, Markdown or CSV."""
-    path = hvexport.write_report(sources, output, format)
+    path = hvexport.write_report(sources, output, format, images=images)
     return Outcome({"path": path}, [f"wrote {path}"])

@@ -46,6 +46,7 @@ class Export:
     outputs: dict[str, str]
     preprocessing: Preprocessing | None
     labels: tuple[str, ...] | None
+    task: str
     graph: GraphReport
     notes: list[str]
 
@@ -58,6 +59,7 @@ class Export:
         rows = [("model", self.model + ("" if self.trained else " (untrained)"))]
         rows += [("input", f"{name}: {kind}") for name, kind in self.inputs.items()]
         rows += [("output", f"{name}: {kind}") for name, kind in self.outputs.items()]
+        rows.append(("task", self.task))
         rows += [("images", str(self.preprocessing))] if self.preprocessing else []
         if self.labels:
             more = f" and {len(self.labels) - 5} more" * (len(self.labels) > 5)
@@ -121,7 +123,7 @@ def export_onnx(model: ModelName, output: Output, given: dict[str, Any]) -> Expo
     )
     return Export(
         *(path, source.name, source.trained, target, written.opset_imports[""], inputs, outputs),
-        *(source.preprocessing, source.labels, report, notes),
+        *(source.preprocessing, source.labels, str(source.task), report, notes),
     )
 
 

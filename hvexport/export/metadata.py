@@ -24,5 +24,8 @@ def describe(model: ir.Model, source: Source) -> None:
     )
     if source.preprocessing is not None:
         model.metadata_props[keys.PREPROCESSING] = json.dumps(source.preprocessing.to_json())
+    if source.task.doubt is None:  # a guess is made again, and shown as one
+        stated = {"name": source.task.name, "settings": source.task.decoding}
+        model.metadata_props[keys.TASK] = json.dumps(stated)
     if source.labels is not None:
         model.metadata_props[keys.LABELS] = json.dumps(source.labels)

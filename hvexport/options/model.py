@@ -1,7 +1,7 @@
 """The options shared by every command that takes a model."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +9,7 @@ from typing import Any, Literal
 from hvexport.options import parsers
 from hvexport.options.declaration import (
     API_ONLY,
+    NAMES,
     NUMBER,
     PATH,
     SWITCH,
@@ -21,6 +22,8 @@ from hvexport.options.declaration import (
 from hvexport.runtime.errors import InputError
 
 OPSETS = range(18, 24)
+TASK_NAMES = ("classification", "multilabel", "segmentation", "detection", "embedding", "tensor")
+Metric = str | Callable[..., float]
 PathName = str | os.PathLike[str]
 Numbers = float | str | Sequence[float]
 
@@ -31,6 +34,7 @@ _INPUTS = Kind(
     list[str], str | list[str] | dict[str, str | list[int]], 'a list such as ["mask=1x1x64x64"]'
 )
 _NUMBERS = Kind(str, float | str | list[float], "a list of numbers")
+CODE_KIND = Kind(str, str, 'a name such as "metric.py:score"')
 LABELS_KIND = Kind(str, str | list[str], "a path, or a list of names")
 
 
@@ -99,7 +103,20 @@ class ModelOptions:
         None, NUMBER, "The fraction of each side that the crop keeps.", "SHARE", parse=float
     )
     crop_mode: Option[str | None, str | None] = Option(
-        None, TEXT, "center, squash or border.", "MODE"
+        None, TEXT, "center, squash, border, letterbox or shorter.", "MODE"
+    )
+    fill: Option[Numbers | None, tuple[float, ...] | None] = Option(
+        None,
+        _NUMBERS,
+        "The letterbox's colour, from 0 to 255. By default, 114.",
+        "R,G,B",
+        parse=parsers.parse_floats,
+    )
+    anchor: Option[str | None, str | None] = Option(
+        None, TEXT, "Where the image lies in the letterbox.", "center|top-left"
+    )
+    max_side: Option[int | None, int | None] = Option(
+        None, WHOLE_NUMBER, "With --crop-mode shorter, the limit on the longer side.", "N"
     )
     interpolation: Option[str | None, str | None] = Option(
         None, TEXT, "bicubic, bilinear, nearest and so on.", "MODE"
@@ -110,6 +127,35 @@ class ModelOptions:
         "The class names, or a file with one per line.",
         "NAMES|FILE",
         parse=parsers.parse_labels,
+    )
+    task: Option[str | None, str | None] = Option(
+        None,
+        TEXT,
+        f"One of {', '.join(TASK_NAMES)}. By default, from the model's source or its outputs.",
+        "TASK",
+        choices=lambda: TASK_NAMES,
+    )
+    task_args: Option[Mapping[str, Any] | Sequence[str], dict[str, Any]] = Option(
+        (),
+        _ARGS,
+        "A setting of the task, such as ignore_index=0 or box_format=xyxy.",
+        "KEY=VALUE",
+        parse=parsers.parse_args,
+        flag="--task-arg",
+    )
+    keep_outputs: Option[str | Sequence[str], tuple[str, ...]] = Option(
+        (),
+        NAMES,
+        "Keep only this output, and drop the work behind the others. May be repeated.",
+        "NAME",
+        parse=parsers.parse_names,
+        flag="--keep-output",
+    )
+    metric: Option[Metric | None, Metric | None] = Option(
+        None,
+        CODE_KIND,
+        "Your own metric: a function of the outputs and the reference's outputs.",
+        "FILE.py:FUNCTION",
     )
     example_args: Option[Sequence[Any] | None, tuple[Any, ...] | None] = Option(
         None,
@@ -130,6 +176,8 @@ class ModelOptions:
             raise InputError("give --size or --input, not both: --input already sets the size")
         if self.has_examples and (self.size or self.inputs):
             raise InputError("the example arguments set the shapes: leave out size and inputs")
+        if not (self.metric is None or isinstance(self.metric, str) or callable(self.metric)):
+            raise InputError("the metric must be a function, or a name such as FILE.py:FUNCTION")
         if self.opset not in OPSETS:
             raise InputError(f"--opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset}")
 

@@ -70,6 +70,7 @@ class Baseline:
     """In place of `values`, for the outputs that are not class scores."""
     labels: list[str] | None = None
     """The class names. None in version 1, which did not record them."""
+    task: str | None = None
 
     @property
     def tuning(self) -> dict[str, dict[str, Any]]:
@@ -102,6 +103,7 @@ def describe_bundle(bundle: Bundle) -> Baseline:
             if any(x.size for x in own)
         },
         manifest.labels or [],
+        str(replace(manifest.task, doubt=None)),
     )
 
 

@@ -90,6 +90,8 @@ def _interface(old: Baseline, new: Baseline) -> Iterator[Difference]:
         if before.keys() == after.keys() and list(before) != list(after):
             orders = f"{', '.join(before)} -> {', '.join(after)}"
             yield Difference("interface", f"the {side}s changed order: {orders}")
+    if old.task not in (None, new.task):
+        yield Difference("interface", f"the task was {old.task}, and is now {new.task}")
     if old.preprocessing != new.preprocessing:
         change = f"was {old.preprocessing}, and is now {new.preprocessing}"
         yield Difference("interface", f"the preprocessing {change}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvexport.report.build_table import bundle_notes, bundle_rows
+from hvexport.report.worst_images import WorstImages, stored_worst_images
 from hvexport.runtime.bench import results
 from hvexport.runtime.bench.results import BenchResult, Measurement
 from hvexport.runtime.bench.timing import Latency
@@ -48,6 +49,7 @@ class Section:
     folder: Path
     manifest: Manifest
     runs: list[Run]
+    worst_images: WorstImages
 
     @property
     def layered(self) -> list[Candidate]:
@@ -58,7 +60,7 @@ class Section:
         return list(shown.values())
 
 
-def gather(sources: Sequence[str | os.PathLike[str]]) -> list[Section]:
+def gather(sources: Sequence[str | os.PathLike[str]], images: bool) -> list[Section]:
     """A section for each bundle, with its own `results` and any result files among `sources`."""
     paths = list(dict.fromkeys(map(Path, sources)))
     files = [path for path in paths if path.is_file() and path.name != MANIFEST]
@@ -75,7 +77,8 @@ def gather(sources: Sequence[str | os.PathLike[str]]) -> list[Section]:
         manifest = bundle.manifest
         found = (_stored_results(bundle) | named).values()
         runs = [_bench_run(r, manifest) for r in found if r.build_id == manifest.build_id]
-        sections.append(Section(bundle.folder, manifest, [_build_run(bundle), *runs]))
+        worst = stored_worst_images(manifest.build_id) if images else {}
+        sections.append(Section(bundle.folder, manifest, [_build_run(bundle), *runs], worst))
     return sections
 
 

@@ -17,11 +17,14 @@ def write_report(
     sources: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     output: str | os.PathLike[str] | None = None,
     format: str | None = None,
+    *,
+    images: bool = True,
 ) -> Path:
     """Report on `sources`: bundles, and result files that `bench` wrote elsewhere.
 
     `format` is html, md or csv; by default the extension of `output` says which. An existing
-    file is replaced only if it is an earlier report, or empty.
+    file is replaced only if it is an earlier report, or empty. Without `images`, an HTML report
+    leaves out the validation images on which INT8 differs most.
     """
     kind = (format or (Path(output).suffix[1:] if output else "html")).lower()
     kind = _ALIASES.get(kind, kind)
@@ -30,7 +33,7 @@ def write_report(
             f"a report is html, md or csv, not {kind!r}: use one as the extension, or give --format"
         )
     path = Path(output or f"report.{kind}")
-    sections = gather([sources] if isinstance(sources, str | os.PathLike) else sources)
+    sections = gather([sources] if isinstance(sources, str | os.PathLike) else sources, images)
     content = FORMATS[kind](sections).encode(errors="backslashreplace")
     if path.exists():
         with path.open("rb") as existing:

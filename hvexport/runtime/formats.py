@@ -7,8 +7,9 @@ other change needs an `upgrade` function, and a file in `tests/released` that te
 |---|---|---|
 | Bundle | `task`, `busy`, `batched`, `role`, `roles` | Inferred from shapes and file names |
 | Calibration table | `probe` | A changed model is detected only if the error is large |
-| Baseline | `labels`, `channel_values` | Labels are skipped; outputs compare by 2-norm |
+| Baseline | `labels`, `task`, `channel_values` | Those are skipped; outputs compare by 2-norm |
 | Bench result | `busy` | It is false |
+| ONNX metadata | `hvexport.task` | Inferred from the outputs |
 """
 
 import json
@@ -80,5 +81,6 @@ BUNDLE_FORMAT = Format("hvexport-bundle", 2, _upgrade_bundle)
 TABLE_FORMAT = Format("hvexport-calibration", 2)
 BASELINE_FORMAT = Format("hvexport-baseline", 2)
 BENCH_FORMAT = Format("hvexport-bench", 2)
+WORST_IMAGES_FORMAT = Format("hvexport-worst-images", 1)
 RECIPE_VERSION = 1
-ONNX_METADATA_VERSION = 1
+ONNX_METADATA_VERSION = 2

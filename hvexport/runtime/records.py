@@ -16,6 +16,8 @@ Record = TypeVar("Record")
 
 FLATTENED = {"flattened": True}
 """Field metadata: this dictionary's entries are stored beside the other fields, not under a key."""
+NOT_STORED = {"stored": False}
+"""Field metadata: this field is left out of the JSON, and reads back as its default."""
 
 _hints = cache(get_type_hints)
 
@@ -33,7 +35,7 @@ def to_json(value: Any) -> Any:
     """Converts `value` to JSON types. JSON has no infinity or NaN, so those become strings."""
     if is_dataclass(value):
         data: dict[str, Any] = {}
-        for item in fields(value):
+        for item in (item for item in fields(value) if item.metadata != NOT_STORED):
             own = to_json(getattr(value, item.name))
             data.update(own if item.metadata == FLATTENED else {stored_name(item): own})
         return data
@@ -120,7 +122,7 @@ def _convert(kind: Any, data: Any, at: str) -> Any:
             if item.metadata == FLATTENED:
                 taken = set(map(stored_name, fields(kind)))
                 values[item.name] = {k: v for k, v in data.items() if k not in taken}
-            elif key in data:
+            elif key in data and item.metadata != NOT_STORED:
                 values[item.name] = _convert(_hints(kind)[item.name], data[key], key_path)
             elif item.default is MISSING and item.default_factory is MISSING:
                 raise TypeError(f"{key_path} is missing")

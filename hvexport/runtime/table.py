@@ -7,7 +7,7 @@ from pathlib import Path
 from hvexport.runtime.backends.registry import find_backend
 from hvexport.runtime.bundle.manifest import Candidate, Manifest
 from hvexport.runtime.records import FLATTENED, stored_as
-from hvexport.runtime.tasks.base import Metrics
+from hvexport.runtime.tasks.meter import Metrics
 from hvexport.runtime.tasks.registry import HasMetrics, metric_columns
 from hvexport.runtime.text import TextTable
 
@@ -72,13 +72,15 @@ def candidate_row(candidate: Candidate, folder: Path | None) -> Row:
 
 
 def accuracy_notes(manifest: Manifest, candidates: Sequence[Candidate]) -> list[str]:
-    """The task's description of the metrics of each selected candidate among `candidates`."""
-    return [
-        f"{item.key}: {text}"
-        for item in filter(manifest.is_selected, candidates)
-        if item.accuracy
-        if (text := manifest.task.describe(item.accuracy.metrics, item.accuracy.samples))
-    ]
+    """The task, and the metrics and limits of each selected candidate among `candidates`."""
+    task = manifest.task
+    notes = [f"task: {task}"]
+    for item in filter(manifest.is_selected, candidates):
+        if (own := item.accuracy) is not None:
+            parts = [*own.limits, task.describe(own.metrics, own.samples)]
+            if text := "; ".join(filter(None, parts)):
+                notes.append(f"{item.key}, on {own.samples} inputs: {text}")
+    return notes
 
 
 def table_of(rows: Sequence[Row]) -> TextTable:

@@ -30,5 +30,10 @@ class Loaded:
     """Fields of that task that the source knows, such as a segmenter's `ignore_index`."""
 
     @property
+    def is_headless(self) -> bool:
+        """Whether it is a classifier made with no classes, which gives its pooled features."""
+        return self.is_classifier and getattr(self.module, "num_classes", None) == 0
+
+    @property
     def is_classifier(self) -> bool:
         return isinstance(self.module, ReferenceModel) or hasattr(self.module, "pretrained_cfg")

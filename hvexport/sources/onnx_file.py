@@ -16,12 +16,15 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.tasks.preprocessing import Preprocessing
 from hvexport.runtime.tensor_spec import Feeds, InputSpec
 from hvexport.sources.arguments import with_batch
+from hvexport.sources.outputs import kept_outputs
+from hvexport.sources.task_choice import StatedTask
 
 SOURCE = "hvexport.source"
 WEIGHTS = "hvexport.weights"
 WEIGHTS_HASH = "hvexport.weights_hash"
 PREPROCESSING = "hvexport.preprocessing"
 LABELS = "hvexport.labels"
+TASK = "hvexport.task"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class OnnxFile:
     inputs: tuple[InputSpec, ...]
     preprocessing: Preprocessing
     labels: tuple[str, ...] | None
+    task: StatedTask
     trained: bool
     weights_hash: str
     run: Callable[[Feeds], Feeds]
@@ -53,26 +57,28 @@ def load_onnx(path: Path, options: ModelOptions) -> OnnxFile:
     except SessionError as error:
         raise InputError(f"{path}: {error}") from error
     metadata = model.metadata_props
-    preprocessing, labels = _stored_settings(metadata, path)
+    preprocessing, labels, task = _stored_settings(metadata, path)
     values = [value for value in model.graph.inputs if not value.is_initializer()]
     inputs = _inputs(values, options, options.size or preprocessing.size)
     return OnnxFile(
         inputs,
         preprocessing,
         labels,
+        task,
         trained=not options.untrained and metadata.get(WEIGHTS) != "untrained",
         weights_hash=_hash_weights(model),
-        run=session.run,
+        run=lambda feeds: kept_outputs(session.run(feeds), options.keep_outputs),
     )
 
 
 def _stored_settings(
     metadata: Mapping[str, str], path: Path
-) -> tuple[Preprocessing, tuple[str, ...] | None]:
+) -> tuple[Preprocessing, tuple[str, ...] | None, StatedTask]:
     try:
         stored, labels = (json.loads(metadata.get(key, "null")) for key in (PREPROCESSING, LABELS))
         preprocessing = Preprocessing.from_json(stored) if stored else Preprocessing()
-        return preprocessing, tuple(map(str, labels)) if labels else None
+        task = StatedTask(**json.loads(metadata.get(TASK, "{}")))
+        return preprocessing, tuple(map(str, labels)) if labels else None, task
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"the hvexport metadata in {path} is damaged: export it again") from error
 

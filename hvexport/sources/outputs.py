@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,13 @@ def flatten_outputs(result: Any) -> dict[str, Tensor]:
     if len(dict(named)) < len(named):
         raise InputError(f"two outputs have one name: {', '.join(name for name, _ in named)}")
     return dict(named)
+
+
+def kept_outputs[Value](outputs: dict[str, Value], kept: Sequence[str]) -> dict[str, Value]:
+    """Those that `--keep-output` names, in the model's own order."""
+    if unknown := [name for name in kept if name not in outputs]:
+        raise InputError(f"the model has no output {unknown[0]!r}: it has {', '.join(outputs)}")
+    return {name: value for name, value in outputs.items() if not kept or name in kept}
 
 
 def _walk(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Tensor]]:

@@ -1,15 +1,12 @@
 """A model as the user named it, ready to run and to trace."""
 
 import hashlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -19,7 +16,6 @@ from hvexport.runtime.contention import untimed_threads
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tasks.base import ModelDescription, Task
 from hvexport.runtime.tasks.preprocessing import Preprocessing
-from hvexport.runtime.tasks.registry import recognise_task
 from hvexport.runtime.tensor_spec import Feeds, InputSpec, Run
 from hvexport.sources.arguments import arguments_for, batch_size
 from hvexport.sources.autocast import autocast_ignored
@@ -27,8 +23,9 @@ from hvexport.sources.checkpoints.loading import check_finite
 from hvexport.sources.kinds import load_module
 from hvexport.sources.loaded import Loaded
 from hvexport.sources.onnx_file import load_onnx
-from hvexport.sources.outputs import flatten_outputs
+from hvexport.sources.outputs import flatten_outputs, kept_outputs
 from hvexport.sources.sampling import Sampler
+from hvexport.sources.task_choice import StatedTask, class_names, preprocessing_for, source_task
 from hvexport.sources.threads import torch_threads
 from hvexport.sources.user_errors import describe_error
 
@@ -88,21 +85,21 @@ def open_source(model: str | Path | nn.Module, options: ModelOptions) -> Iterato
     """On leaving, a module that was passed in, `sys.path` and `sys.modules` are as they were."""
     with ExitStack() as cleanup:
         if not isinstance(model, nn.Module) and str(model).lower().endswith(".onnx"):
-            yield _onnx_source(Path(model), options)
+            yield _onnx_source(Path(model), options, cleanup)
         else:
-            yield _module_source(load_module(model, options, cleanup), options)
+            yield _module_source(load_module(model, options, cleanup), options, cleanup)
 
 
-def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
+def _module_source(loaded: Loaded, options: ModelOptions, cleanup: ExitStack) -> Source:
     module, notes = loaded.module, [loaded.note]
     arguments = arguments_for(module, options, loaded.preprocessing.size)
     inputs, sampler = arguments.inputs, Sampler(arguments.inputs, arguments.examples)
-    preprocessing = _preprocessing(loaded.preprocessing, inputs, options)
+    preprocessing = preprocessing_for(loaded.preprocessing, inputs, options)
 
     def forward(tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         args, kwargs = arguments.arrange(tensors)
         with autocast_ignored(notes):
-            return flatten_outputs(module(*args, **kwargs))
+            return kept_outputs(flatten_outputs(module(*args, **kwargs)), options.keep_outputs)
 
     def run(feeds: Feeds) -> Feeds:
         with torch.no_grad():
@@ -126,7 +123,14 @@ def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
             ) from error
         check_finite(module)
         labels = options.labels or loaded.labels
-        task = _task(outputs, run, sampler, labels, loaded.is_classifier, notes)
+        described = _described(outputs, run, sampler, labels, loaded.is_classifier, notes)
+        is_embedding = loaded.is_headless and bool(described.widths)
+        stated = StatedTask(
+            loaded.task or ("embedding" if is_embedding else None), loaded.task_settings
+        )
+        task = source_task(described, stated, options, cleanup)
+    if loaded.task is None:  # a source that names its task brings the preprocessing for it too
+        preprocessing = preprocessing_for(loaded.preprocessing, inputs, options, task.crop_mode)
     if clash := outputs.keys() & {spec.name for spec in inputs}:
         raise InputError(f"{clash.pop()} names both an input and an output: rename it with --input")
     return Source(
@@ -138,7 +142,7 @@ def _module_source(loaded: Loaded, options: ModelOptions) -> Source:
         options=_with_actual_batch(options, inputs),
         preprocessing=preprocessing,
         task=task,
-        labels=_labels(loaded.labels, task.label_count, options),
+        labels=class_names(loaded.labels, task, options),
         trained=loaded.trained,
         notes=tuple(dict.fromkeys(notes)),
         run=run,
@@ -174,15 +178,18 @@ def _working_size(run: Run, sampler: Sampler) -> str | None:
     return None
 
 
-def _onnx_source(path: Path, options: ModelOptions) -> Source:
+def _onnx_source(path: Path, options: ModelOptions, cleanup: ExitStack) -> Source:
     file = load_onnx(path, options)
     sampler = Sampler(file.inputs)
     notes = [f"the weights in {path.name}; the reference is that file on ONNX Runtime"]
     try:
         outputs = file.run(sampler.noise(0))
-        task = _task(outputs, file.run, sampler, options.labels or file.labels, False, notes)
+        labels = options.labels or file.labels
+        described = _described(outputs, file.run, sampler, labels, False, notes)
+        task = source_task(described, file.task, options, cleanup)
     except SessionError as error:
         raise InputError(f"{path}: {error}. Give its size with --size or --input") from error
+    crop_mode = None if file.task.name == task.name else task.crop_mode
     return Source(
         name=path.stem,
         module=None,
@@ -190,9 +197,9 @@ def _onnx_source(path: Path, options: ModelOptions) -> Source:
         inputs=file.inputs,
         outputs=tuple(outputs),
         options=_with_actual_batch(options, file.inputs),
-        preprocessing=_preprocessing(file.preprocessing, file.inputs, options),
+        preprocessing=preprocessing_for(file.preprocessing, file.inputs, options, crop_mode),
         task=task,
-        labels=_labels(file.labels, task.label_count, options),
+        labels=class_names(file.labels, task, options),
         trained=file.trained,
         notes=tuple(notes),
         run=file.run,
@@ -206,59 +213,19 @@ def _with_actual_batch(options: ModelOptions, inputs: Sequence[InputSpec]) -> Mo
     return options if options.batch == "dynamic" else replace(options, batch=batch_size(inputs))
 
 
-def _task(
+def _described(
     outputs: Feeds,
     run: Run,
     sampler: Sampler,
     labels: Sequence[str] | None,
     is_classifier: bool,
     notes: list[str],
-) -> Task:
-    for name, value in outputs.items():
-        if np.isnan(value).any():  # nothing could be verified
-            raise InputError(f"the model's own {name} holds NaN: check its weights and input size")
+) -> ModelDescription:
+    def run_another(seed: int) -> Feeds:
+        return run(sampler.noise(seed))
+
     batch = batch_size(sampler.inputs)
-    return recognise_task(
-        ModelDescription(
-            outputs,
-            lambda seed: run(sampler.noise(seed)),
-            batch,
-            labels or (),
-            is_classifier,
-            notes,
-        )
-    )
-
-
-def _labels(
-    own: tuple[str, ...] | None, classes: int | None, options: ModelOptions
-) -> tuple[str, ...] | None:
-    if options.labels and classes and len(options.labels) != classes:
-        raise InputError(f"--labels has {len(options.labels)} names for {classes} classes")
-    return options.labels or (own if own and len(own) == classes else None)
-
-
-def _preprocessing(
-    own: Preprocessing, inputs: Sequence[InputSpec], options: ModelOptions
-) -> Preprocessing | None:
-    names = ("mean", "std", "crop", "crop_mode", "interpolation")
-    given: dict[str, Any] = {n: v for n in names if (v := getattr(options, n)) is not None}
-    shape = inputs[0].shape if inputs[0].batched else (1, *inputs[0].shape)
-    if inputs[0].dtype == "uint8" and len(shape) == 4:
-        shape = (shape[0], shape[3], shape[1], shape[2])
-    if len(shape) != 4 or shape[1] not in (1, 3):
-        if given:
-            raise InputError(f"--{next(iter(given))} is for an RGB or grey input, not for {shape}")
-        return None
-    channels = shape[1]
-    for name in ("mean", "std"):
-        values = given.get(name, getattr(own, name))
-        if name not in given and len(values) != channels:
-            values = (round(math.fsum(values) / len(values), 3),)
-        if len(values) not in (1, channels):
-            raise InputError(f"--{name} has {len(values)} values for {channels} channels")
-        given[name] = values * (channels // len(values))
-    return replace(own, size=(shape[2], shape[3]), **given)
+    return ModelDescription(outputs, run_another, batch, labels or (), is_classifier, notes)
 
 
 def _hash_module(module: nn.Module) -> str:

@@ -2,9 +2,8 @@
 
 import traceback
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-
-import torch
 
 
 def describe_error(error: BaseException) -> str:
@@ -27,4 +26,6 @@ def is_library(filename: str) -> bool:
 
 
 def _is_machinery(path: Path) -> bool:
-    return any(map(path.is_relative_to, (Path(torch.__file__).parent, Path(__file__).parents[1])))
+    torch = find_spec("torch")  # not imported, since `verify --metric` runs without it
+    folders = [Path(__file__).parents[1], *((torch and torch.submodule_search_locations) or ())]
+    return any(map(path.is_relative_to, folders))

@@ -57,7 +57,7 @@ def test_commands_print_json_and_never_import_torch(tmp_path, command):
     ("typed", "offered"),
     [
         ("b", ["build", "bench"]),
-        ("build mixformer-b1 --ta", ["--target"]),
+        ("build mixformer-b1 --tar", ["--target"]),
         ("onnx hat-net-t", ["hat-net-tiny"]),
         ("onnx ./net", []),
         ("build net.onnx --precision fp", ["fp32", "fp16"]),

@@ -17,7 +17,8 @@ from hvexport.runtime.backends.base import Backend, with_role
 from hvexport.runtime.backends.registry import BACKENDS
 from hvexport.runtime.backends.session import Session
 from hvexport.runtime.tasks import registry
-from hvexport.runtime.tasks.base import Column, Meter, Task
+from hvexport.runtime.tasks.base import Column, Task
+from hvexport.runtime.tasks.meter import Meter
 from hvexport.targets.base import Compiled, Target
 from hvexport.targets.registry import TARGETS
 

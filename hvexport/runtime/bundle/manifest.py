@@ -10,9 +10,10 @@ from hvexport.runtime.bench.timing import Latency
 from hvexport.runtime.formats import BUNDLE_FORMAT
 from hvexport.runtime.machine import Machine
 from hvexport.runtime.records import FLATTENED, stored_as
-from hvexport.runtime.tasks.base import Metrics, Task
+from hvexport.runtime.tasks.base import Task
 from hvexport.runtime.tasks.budget import Budget
 from hvexport.runtime.tasks.comparison import Accuracy
+from hvexport.runtime.tasks.meter import Metrics
 from hvexport.runtime.tasks.preprocessing import Preprocessing
 from hvexport.runtime.tasks.registry import HasMetrics, task_from_record, task_record
 from hvexport.runtime.tensor_spec import TensorSpec

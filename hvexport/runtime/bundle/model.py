@@ -15,7 +15,9 @@ from hvexport.runtime.bundle.manifest import Candidate, Manifest
 from hvexport.runtime.bundle.stored_parity import stored_parity
 from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.machine import this_machine
-from hvexport.runtime.tasks.preprocessing import ImageSource
+from hvexport.runtime.tasks.base import Request, batch_row
+from hvexport.runtime.tasks.preprocessing import ImageSource, Preprocessing, read_pixels
+from hvexport.runtime.tasks.results import Result
 from hvexport.runtime.tensor_spec import Array, TensorSpec, converts_exactly
 
 
@@ -29,6 +31,7 @@ class Model:
     def __init__(self, manifest: Manifest, candidate: Candidate, session: Session) -> None:
         self.manifest, self.candidate, self.session = manifest, candidate, session
         self.labels, self.preprocessing = manifest.labels, manifest.preprocessing
+        self.task = manifest.task
         first = manifest.inputs[0]
         self._simple = len(manifest.inputs) == len(manifest.outputs) == 1
         self._dtype = np.dtype(first.dtype)
@@ -65,17 +68,52 @@ class Model:
             for spec in self.manifest.outputs
         }
 
+    def predict(self, image: ImageSource, threshold: float | None = None) -> Any:
+        """The task's result for a path, a Pillow image or an RGB array, in the image's own pixels.
+
+        It has `labels` and `scores`, and `boxes`, `mask` or `embedding` as the task gives them.
+        `threshold` is the lowest score of a box to return.
+        """
+        return self.predict_batch([image], threshold)[0]
+
+    def predict_batch(
+        self, images: Sequence[ImageSource], threshold: float | None = None
+    ) -> list[Result]:
+        if threshold is not None and not 0 <= threshold <= 1:
+            raise InputError(f"the threshold is a score from 0 to 1, not {threshold}")
+        first, preprocessing = self.manifest.inputs[0], self._preprocessing()
+        size = self.manifest.batch
+        if len(images) > size:
+            groups = (images[start : start + size] for start in range(0, len(images), size))
+            return [result for group in groups for result in self.predict_batch(group, threshold)]
+        decoded = [read_pixels(image, len(preprocessing.mean)) for image in images]
+        batch = self.preprocess(*decoded)
+        padded = batch[np.arange(size) % len(batch)] if len(images) < size else batch
+        outputs, results = self.run({first.name: padded}), []
+        if any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values()):
+            named = (str(image) for image in images if isinstance(image, str | os.PathLike))
+            raise CheckFailed(
+                f"{self.candidate.key} gives NaN for {', '.join(named) or 'the image'}"
+            )
+        for row, pixels in enumerate(decoded):
+            geometry = preprocessing.geometry(*pixels.shape[:2])
+            results.append(
+                self.task.decode(outputs, Request(row, geometry, self.labels, threshold))
+            )
+            results[-1].outputs = batch_row(outputs, row, size)
+        return results
+
     def preprocess(self, *images: ImageSource) -> Array:
-        """The model's input for image files or Pillow images. Needs Pillow."""
+        """The model's input for image files, Pillow images or RGB arrays."""
+        first, preprocessing = self.manifest.inputs[0], self._preprocessing()
+        if len(images) > 1 and (not first.batched or preprocessing.size_varies):
+            raise InputError("this model's images cannot share a batch: give one at a time")
+        return np.concatenate([preprocessing.sample(image, first) for image in images])
+
+    def _preprocessing(self) -> Preprocessing:
         if self.preprocessing is None or len(self.manifest.inputs) > 1:
             raise InputError("this model's input is not one image: call it with your own arrays")
-        first = self.manifest.inputs[0]
-        if len(images) > 1 and not first.batched:
-            raise InputError("this model's input has no batch axis: give one image at a time")
-        try:
-            return np.concatenate([self.preprocessing.sample(image, first) for image in images])
-        except ImportError as error:
-            raise InputError("reading images needs Pillow: pip install pillow") from error
+        return self.preprocessing
 
     def _checked(self, spec: TensorSpec[int | str], feeds: Mapping[str, Any]) -> Array:
         if spec.name not in feeds:

@@ -27,7 +27,7 @@ def stored_parity(
     The budget applies to a whole validation set, and these few inputs may be harder than average.
     So a reduced precision also passes if its error on them is close to that at build time.
     """
-    comparison = Comparison(task)
+    comparison = Comparison(task, exact=candidate.precision == "fp32")
     for feeds, expected in samples:
         got = session.run(feeds)
         if candidate.precision == "fp32":

@@ -13,8 +13,8 @@ from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import FLATTENED
 from hvexport.runtime.table import Row, accuracy_notes, candidate_row, table_of
-from hvexport.runtime.tasks.base import Metrics
 from hvexport.runtime.tasks.comparison import Accuracy, empty_outputs_error, reference_metrics
+from hvexport.runtime.tasks.meter import MetricFunction, Metrics
 from hvexport.runtime.tasks.registry import HasMetrics
 from hvexport.runtime.tasks.validation import ValidationSet, compare
 from hvexport.runtime.text import Part, Printable
@@ -40,7 +40,11 @@ class Verification(HasMetrics, Printable):
 
 
 def verify_bundle(
-    bundle: Bundle, here: Runnable, samples: ValidationSet | None, threads: int | None
+    bundle: Bundle,
+    here: Runnable,
+    samples: ValidationSet | None,
+    threads: int | None,
+    metric: MetricFunction | None,
 ) -> Verification:
     manifest, stored, kept = bundle.manifest, bundle.samples(), bundle.candidates(here.devices)
     if samples is None:
@@ -69,7 +73,7 @@ def verify_bundle(
         except SessionError as error:
             found[item.key] = Accuracy(float("inf"), 0, failures=[str(error)])
     if samples is not None:
-        found |= _validate(reference, sessions, samples, manifest)
+        found |= _validate(reference, sessions, samples, manifest, metric)
     checked = [replace(item, accuracy=found[item.key], latency=None, layers=[]) for item in kept]
     for item in checked:
         # The stored inputs show only that outputs are unchanged, not that they were ever accurate.
@@ -81,6 +85,8 @@ def verify_bundle(
         if samples is not None
         else "validated on the stored inputs alone: give --val for the task's metrics"
     )
+    if manifest.task.metric and metric is None:
+        result.notes.append(f"{manifest.task.metric} was not checked: give --metric and --val")
     return result
 
 
@@ -91,9 +97,17 @@ def _require_values(empty: Sequence[str], manifest: Manifest, inputs: str) -> No
 
 
 def _validate(
-    reference: Session, sessions: Mapping[str, Session], samples: ValidationSet, manifest: Manifest
+    reference: Session,
+    sessions: Mapping[str, Session],
+    samples: ValidationSet,
+    manifest: Manifest,
+    metric: MetricFunction | None,
 ) -> dict[str, Accuracy]:
-    task, budget, trained = manifest.task, manifest.budget, manifest.source.trained
+    task, budget, trained = (
+        manifest.task.with_metric(metric),
+        manifest.budget,
+        manifest.source.trained,
+    )
     precisions = {item.key: item.precision for item in manifest.kept}
     comparisons = compare(
         reference.run,

@@ -8,19 +8,22 @@ from typing import ClassVar
 import numpy as np
 
 from hvexport.runtime.tasks.base import (
-    ClassScore,
+    AGREEMENT,
     Column,
-    LabelledSamples,
-    Meter,
-    Metrics,
     ModelDescription,
+    Request,
     Task,
+    budget_used,
 )
 from hvexport.runtime.tasks.budget import Budget
-from hvexport.runtime.tasks.scores import looks_like_scores, score_candidates
+from hvexport.runtime.tasks.ground_truth import LabelledSamples
+from hvexport.runtime.tasks.limits import Limit, at_least, loss_within, samples_for
+from hvexport.runtime.tasks.meter import Meter, Metrics, Truths
+from hvexport.runtime.tasks.results import Scores
+from hvexport.runtime.tasks.scores import looks_like_scores, score_candidates, softmax
 from hvexport.runtime.tensor_spec import Array, Feeds
 
-_SAMPLES_TO_RECOGNISE = 8
+_DOUBT = "assumed from its outputs: give --task if they are an embedding or multi-label scores"
 _CLOSEST_SHARE = 0.2
 _Z95 = 1.96
 
@@ -30,51 +33,48 @@ class Classification(Task):
     """The first output in `scores` gives the prediction, and has `classes` columns."""
 
     name: ClassVar[str] = "classification"
+    needs: ClassVar[str] = "a float output with a score for each of two or more classes"
     metric_names: ClassVar[tuple[str, ...]] = (
         "agreement", "top1", "reference_top1", "top1_loss", "top1_loss_interval",
     )  # fmt: skip
-    columns: ClassVar[Mapping[str, Column]] = {
-        "agreement": Column("agreement", ".1%"),
-        "top1": Column("top-1", ".1%"),
-    }
+    columns: ClassVar[Mapping[str, Column]] = {**AGREEMENT, "top1": Column("top-1", ".1%")}
 
     classes: int = 0
 
     @classmethod
     def recognise(cls, model: ModelDescription) -> "Classification | None":
-        widths = {}
-        for name, value in model.outputs.items():
-            squeezed = value.ndim == 1 and model.batch == 1 and len(model.outputs) == 1
-            if value.dtype.kind == "f" and (squeezed or value.shape[:-1] == (model.batch,)):
-                widths[name] = value.shape[-1]
+        widths, doubt = model.widths, None
         names = score_candidates(widths, len(model.labels))
+        if not names or model.is_stated or model.is_classifier:
+            return cls(scores=tuple(names), classes=widths[names[0]]) if names else None
         named = [name for name in names if name == "logits" or widths[name] == len(model.labels)]
-        if not model.is_classifier and named != names:
-            seeds = range(1, _SAMPLES_TO_RECOGNISE // model.batch)
-            runs = [model.outputs, *map(model.run_another, seeds)]
-            fixed = [name for name in names if len({own[name].shape for own in runs}) == 1]
-            names = [
-                name
-                for name in fixed
-                if name in named or looks_like_scores([np.atleast_2d(own[name]) for own in runs])
-            ]
+        if named != names:
+            fixed = [name for name in names if model.rows(name).size]
+            names = [name for name in fixed if name in named or looks_like_scores(model.rows(name))]
             if fixed and not names:
-                hint = "give --labels if the model is a classifier"
+                hint = "give --task classification if the model is a classifier"
                 model.notes.append(f"{fixed[0]} does not look like class scores: {hint}")
-        return cls(tuple(names), widths[names[0]]) if names else None
+        if names and not _sums_to_one(np.atleast_2d(model.outputs[names[0]])[0]):
+            doubt = _DOUBT
+        return cls(scores=tuple(names), doubt=doubt, classes=widths[names[0]]) if names else None
 
     @property
     def label_count(self) -> int:
         return self.classes
 
     def min_samples(self, budget: Budget) -> int:
-        return _samples_for(max(1 - budget.min_agreement, 0.01))
+        return samples_for(max(1 - self.min_agreement(budget), 0.01))
 
     def read_labels(self, samples: LabelledSamples, names: Sequence[str] | None) -> Array | None:
         return samples.class_indices(self.classes, names)
 
     def meter(self) -> Meter:
-        return _TopClassMeter(self.scores[0])
+        return _TopClassMeter(self)
+
+    def differences(self, got: Feeds, expected: Feeds, images: int) -> list[float]:
+        own, reference = (np.atleast_2d(outputs[self.scores[0]]) for outputs in (got, expected))
+        pairs = zip(map(_probabilities, own), map(_probabilities, reference), strict=True)
+        return [float((a.argmax() != b.argmax()) + np.abs(a - b).max()) for a, b in pairs]
 
     def estimate_budget_used(
         self, got: Sequence[Feeds], expected: Sequence[Feeds], budget: Budget
@@ -83,80 +83,73 @@ class Classification(Task):
             np.concatenate([np.atleast_2d(outputs[self.scores[0]]) for outputs in batches])
             for batches in (got, expected)
         )
-        return expected_changes(own, reference) / max(1 - budget.min_agreement, 1e-12)
+        used = expected_changes(own, reference) / max(1 - self.min_agreement(budget), 1e-12)
+        return max([used, *(budget_used(m, got, expected, budget) for m in self.meters()[1:])])
 
     def describe(self, metrics: Metrics, samples: int) -> str | None:
         if metrics.get("top1_loss") is None:
             return None
         low, high = (100 * bound for bound in metrics["top1_loss_interval"])
-        return (
-            f"top-1 loss {100 * metrics['top1_loss']:.1f} points "
-            f"(95% interval {low:.1f} to {high:.1f}, {samples} images)"
-        )
+        return f"the 95% interval of the top-1 loss is {low:.1f} to {high:.1f} points"
 
     def sample_size_warning(self, metrics: Metrics, samples: int, budget: Budget) -> str | None:
+        least = self.min_agreement(budget)
         for metric, words, limit in (
-            ("agreement", f"agreement of {budget.min_agreement:.1%}", 1 - budget.min_agreement),
+            ("agreement", f"agreement of {least:.1%}", 1 - least),
             ("top1", f"a top-1 loss of {budget.max_top1_loss:.1%}", budget.max_top1_loss),
         ):
-            if metrics.get(metric) is not None and (not limit or samples < _samples_for(limit)):
-                hint = f": give {_samples_for(limit)} or more" if limit else ""
+            if metrics.get(metric) is not None and (not limit or samples < samples_for(limit)):
+                hint = f": give {samples_for(limit)} or more" if limit else ""
                 return (
                     f"{samples} images are too few to tell {words} from one changed prediction, "
                     f"which is allowed{hint}"
                 )
         return None
 
-    def decode(
-        self, outputs: Feeds, row: int, labels: Sequence[str] | None, top: int
-    ) -> list[ClassScore]:
-        scores = np.atleast_2d(outputs[self.scores[0]])[row].astype(np.float64)
-        if np.isnan(scores).any():
-            raise ValueError("NaN")
-        # A model that ends in its own softmax already gives probabilities.
-        if scores.min() < 0 or abs(scores.sum() - 1) > 0.01:
-            scores = np.exp(scores - scores.max())
-        scores /= scores.sum()
-        names = labels if labels and len(labels) == len(scores) else None
-        return [
-            ClassScore(index, names[index] if names else f"class {index}", float(scores[index]))
-            for index in np.argsort(-scores, kind="stable")[:top].tolist()
-        ]
+    def decode(self, outputs: Feeds, request: Request) -> Scores:
+        scores = _probabilities(np.atleast_2d(outputs[self.scores[0]])[request.row])
+        order = np.argsort(-scores, kind="stable")
+        return Scores(order, request.labels(order), scores[order])
+
+
+def _probabilities(scores: Array) -> Array:
+    """A model that ends in its own softmax already gives probabilities."""
+    wide = scores.astype(np.float64)
+    return wide / wide.sum() if _sums_to_one(wide) else softmax(wide)
+
+
+def _sums_to_one(scores: Array) -> bool:
+    return bool(scores.min() >= 0 and abs(scores.sum() - 1) <= 0.01)
 
 
 class _TopClassMeter(Meter):
-    def __init__(self, output: str) -> None:
-        self._output = output
+    def __init__(self, task: Classification) -> None:
+        self._task, self._output = task, task.scores[0]
         self._agreed: list[bool] = []
         self._right: list[bool] = []
         self._reference_right: list[bool] = []
 
-    def add(
-        self, got: Mapping[str, Array], expected: Mapping[str, Array], labels: Array | None
-    ) -> None:
+    def add(self, got: Feeds, expected: Feeds, truths: Truths | None) -> None:
         reference, scores = (np.atleast_2d(own[self._output]) for own in (expected, got))
         predictions = scores.argmax(1)
         # By score, not by index, so that either of two tied classes agrees.
         self._agreed += (
             reference[np.arange(len(predictions)), predictions] == reference.max(1)
         ).tolist()
-        if labels is not None:
-            self._right += (predictions == labels).tolist()
-            self._reference_right += (reference.argmax(1) == labels).tolist()
+        if truths is not None:
+            self._right += (predictions == truths).tolist()
+            self._reference_right += (reference.argmax(1) == truths).tolist()
 
-    def result(self, budget: Budget) -> tuple[Metrics, list[str]]:
+    def result(self, budget: Budget) -> tuple[Metrics, list[Limit]]:
         """A single changed prediction never fails a limit."""
-        agreement, failures = float(np.mean(self._agreed)), []
-        if agreement < budget.min_agreement and self._agreed.count(False) > 1:
-            failures.append(f"agreement is {agreement:.1%}, under {budget.min_agreement:.1%}")
+        agreement, least = float(np.mean(self._agreed)), self._task.min_agreement(budget)
+        limits = [at_least("agreement", agreement, least, excused=self._agreed.count(False) == 1)]
         if not self._right:
-            return {"agreement": agreement}, failures
+            return {"agreement": agreement}, limits
         right, reference_right = np.array(self._right), np.array(self._reference_right)
         lost, won = int((reference_right & ~right).sum()), int((right & ~reference_right).sum())
         loss = (lost - won) / len(right)
-        if loss > budget.max_top1_loss and lost - won > 1:
-            limit = 100 * budget.max_top1_loss
-            failures.append(f"top-1 falls {100 * loss:.2f} points, over {limit:g}")
+        limits.append(loss_within("top-1", loss, budget.max_top1_loss, excused=lost - won == 1))
         metrics = {
             "agreement": agreement,
             "top1": float(right.mean()),
@@ -164,12 +157,7 @@ class _TopClassMeter(Meter):
             "top1_loss": loss,
             "top1_loss_interval": list(paired_interval(lost, won, len(right))),
         }
-        return metrics, failures
-
-
-def _samples_for(limit: float) -> int:
-    """The fewest samples among which one changed prediction is within `limit`."""
-    return math.ceil(round(1 / limit, 6))
+        return metrics, limits
 
 
 def paired_interval(lost: int, won: int, total: int) -> tuple[float, float]:

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.records import FLATTENED
-from hvexport.runtime.tasks.base import Meter, Metrics, Task
+from hvexport.runtime.tasks.base import Aligned, Task
 from hvexport.runtime.tasks.budget import Budget
+from hvexport.runtime.tasks.limits import Limit
+from hvexport.runtime.tasks.meter import Metrics, Truths
 from hvexport.runtime.tasks.output_error import OutputError
 from hvexport.runtime.tasks.registry import HasMetrics, no_metrics
 from hvexport.runtime.tensor_spec import Array
 
 _OF_REFERENCE = "reference_"
+_UNMATCHED = "the share of unmatched results"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Accuracy(HasMetrics):
     errors: dict[str, float] = field(default_factory=dict)
     metrics: Metrics = field(default_factory=no_metrics, metadata=FLATTENED)
     failures: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)
+    """Each of the task's metrics with its limit, and then the worst output's error with its own."""
 
     @property
     def passed(self) -> bool:
@@ -41,54 +46,81 @@ def reference_metrics(accuracies: Iterable[Accuracy | None], prefix: str = "") -
 
 
 class Comparison:
-    """Compares outputs batch by batch, keeping only sums and counts.
+    """Compares outputs batch by batch.
 
     The task's own metrics need trained weights and real images, and `with_metrics` asks for them.
+    Unless the comparison is `exact`, results such as boxes may differ in their order and number.
     """
 
-    def __init__(self, task: Task, with_metrics: bool = False) -> None:
-        self._scores = task.scores
-        self._meter = task.meter() if with_metrics else Meter()
+    def __init__(self, task: Task, with_metrics: bool = False, exact: bool = True) -> None:
+        self.differences: list[float] = []
+        """How much each sample's result changed, if there are metrics and it is not `exact`."""
+        self._task, self._exact = task, exact
+        self._meters = task.meters() if with_metrics else []
         self._outputs: dict[str, OutputError] = {}
         self._samples = 0
+        self._unmatched = self._total = 0.0
 
     def add(
         self,
         got: Mapping[str, Array],
         expected: Mapping[str, Array],
-        labels: Array | None = None,
+        labels: Truths | None = None,
         samples: int = 1,
     ) -> None:
-        for name, reference in expected.items():
-            error = self._outputs.setdefault(name, OutputError(name in self._scores))
-            error.add(got.get(name), reference)
+        own, wanted = dict(got), dict(expected)
+        aligned = Aligned(own, wanted) if self._exact else self._task.align(own, wanted)
+        for name, reference in aligned.expected.items():
+            error = self._outputs.setdefault(name, OutputError(name in self._task.scores))
+            error.add(aligned.got.get(name), reference)
         self._samples += samples
-        if self._is_comparable:
-            self._meter.add(got, expected, labels)
+        self._unmatched += aligned.unmatched
+        self._total += aligned.total
+        for meter in self._meters if self._is_comparable else ():
+            meter.add(own, wanted, labels)
+        if self._meters and self._is_comparable and not self._exact:
+            self.differences += self._task.differences(own, wanted, samples)[:samples]
 
     @property
     def empty_outputs(self) -> list[str]:
-        return [
-            name for name, output in self._outputs.items() if not (output.count or output.fault)
-        ]
+        outputs = {} if self._total else self._outputs
+        return [name for name, output in outputs.items() if not (output.count or output.fault)]
 
     def budget_used(self, precision: str, budget: Budget) -> float:
         """The worst output's error, as a share of its limit."""
-        return max(
-            output.value(precision) / max(_limit(output, precision, budget), 1e-12)
-            for output in self._outputs.values()
-        )
+        return max(e / max(limit, 1e-12) for e, limit in self._errors(precision, budget).values())
 
     def result(self, precision: str, budget: Budget) -> Accuracy:
-        errors = {name: output.value(precision) for name, output in self._outputs.items()}
+        errors, metrics, limits = self._errors(precision, budget), no_metrics(), list[Limit]()
         failures = [
             f"{name} {failure}"
-            for name, output in self._outputs.items()
-            if (failure := _failure(output, errors[name], precision, budget))
+            for name, (error, limit) in errors.items()
+            if (failure := _failure(self._outputs.get(name), error, limit, precision))
         ]
-        metrics, missed = self._meter.result(budget) if self._is_comparable else ({}, [])
-        worst = max(errors.values())
-        return Accuracy(worst, self._samples, errors, no_metrics() | metrics, failures + missed)
+        for meter in self._meters if self._is_comparable else ():
+            own, its_limits = meter.result(budget)
+            metrics, limits = metrics | own, limits + its_limits
+        failures += [limit.failure for limit in limits if limit.failure]
+        worst = max(errors, key=lambda name: errors[name][0])
+        summaries = [limit.summary for limit in limits]
+        summaries.append("error {:.2g} (at most {:.3g})".format(*errors[worst]) + f" in {worst}")
+        values = {name: error for name, (error, _) in errors.items()}
+        return Accuracy(values[worst], self._samples, values, metrics, failures, summaries)
+
+    def _errors(self, precision: str, budget: Budget) -> dict[str, tuple[float, float]]:
+        """Each output's error and its limit.
+
+        Each value of an integer output is a prediction, so the agreement limit applies to it.
+        """
+        limit = budget.max_error(precision)
+        discrete = limit if precision == "fp32" else 1 - self._task.min_agreement(budget)
+        errors = {
+            name: (output.value(precision), discrete if output.is_discrete else limit)
+            for name, output in self._outputs.items()
+        }
+        return errors | (
+            {_UNMATCHED: (self._unmatched / self._total, limit)} if self._total else {}
+        )
 
     @property
     def _is_comparable(self) -> bool:
@@ -103,20 +135,14 @@ def compare_outputs(
     task: Task,
 ) -> Accuracy:
     """The errors of one batch of outputs."""
-    comparison = Comparison(task)
+    comparison = Comparison(task, exact=precision == "fp32")
     comparison.add(got, expected)
     return comparison.result(precision, budget)
 
 
-def _limit(output: OutputError, precision: str, budget: Budget) -> float:
-    """Each value of an integer output is a prediction, so the agreement limit applies to it."""
-    if output.is_discrete and precision != "fp32":
-        return 1 - budget.min_agreement
-    return budget.max_error(precision)
-
-
-def _failure(output: OutputError, error: float, precision: str, budget: Budget) -> str | None:
-    limit = _limit(output, precision, budget)
+def _failure(output: OutputError | None, error: float, limit: float, precision: str) -> str | None:
+    if output is None:
+        return None if error <= limit else f"is {error:.1%}, over {limit:.1%}"
     if output.fault or error <= limit:
         return output.fault
     if not output.is_discrete:

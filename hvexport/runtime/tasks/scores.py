@@ -1,7 +1,7 @@
-"""Deciding which outputs hold class scores."""
+"""Deciding which outputs hold class scores, and turning them into probabilities."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -21,13 +21,13 @@ def score_candidates(columns: Mapping[str, int], classes: int | None) -> list[st
     return sorted(matrices, key=lambda n: (columns[n] != classes, not _SCORES_NAME.search(n)))
 
 
-def looks_like_scores(batches: Sequence[Array]) -> bool:
+def looks_like_scores(rows: Array) -> bool:
     """Whether the columns of an output share one scale, as logits do.
 
     Regression targets and box coordinates do not. They have a large common offset, a different
     offset in each column, or different scales.
     """
-    rows = np.concatenate(batches).astype(np.float64)
+    rows = rows.astype(np.float64)
     rows = rows[:, np.isfinite(rows).all(0)]
     if not rows.size or (rows.min() >= 0 and np.allclose(rows.sum(1), 1, atol=0.01)):
         return True
@@ -40,3 +40,16 @@ def looks_like_scores(batches: Sequence[Array]) -> bool:
     if rows.shape[1] > _FEW_COLUMNS:
         return bool(varying.max() < 30 * np.median(varying))
     return bool(varying.max() < 30 * varying.min() and offset < max(5, 15 * varying.mean()))
+
+
+def is_probability(values: Array) -> bool:
+    return bool(values.min(initial=0) >= 0 and values.max(initial=0) <= 1)
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
+def softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))

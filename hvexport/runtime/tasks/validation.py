@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from hvexport.runtime.progress import track
-from hvexport.runtime.tasks.base import LabelledSamples, Task
+from hvexport.runtime.tasks.base import Task
 from hvexport.runtime.tasks.comparison import Comparison
+from hvexport.runtime.tasks.ground_truth import LabelledSamples
+from hvexport.runtime.tasks.meter import Truths
 from hvexport.runtime.tasks.ties import resolve_ties
-from hvexport.runtime.tensor_spec import Array, Feeds, Run
+from hvexport.runtime.tensor_spec import Feeds, Run
 
 # Each runtime runs this many samples in a row, since switching is slow while the previous runtime's
 # threads are still spinning.
@@ -31,19 +33,20 @@ def compare(
     *,
     exact: Mapping[str, float],
     with_metrics: bool,
-    labels: Array | None = None,
+    labels: Truths | None = None,
 ) -> dict[str, Comparison]:
     """Compares each of `runs` with `reference` over `samples`.
 
     `exact` maps each FP32 run to its tolerance. In those runs, near ties do not count as errors.
     """
-    comparisons = {key: Comparison(task, with_metrics) for key in runs}
-    chunk: list[tuple[Feeds, Feeds, int, Array | None]] = []
+    comparisons = {key: Comparison(task, with_metrics, key in exact) for key in runs}
+    chunk: list[tuple[Feeds, Feeds, int, Truths | None]] = []
     done, size = 0, 0
     for feeds, real in track(samples.batches(batch), "validating", -(-len(samples) // batch)):
         truth = None if labels is None else labels[done : done + real]
         chunk.append((feeds, reference(feeds), real, truth))
-        done, size = done + real, size + sum(array.nbytes for array in chunk[-1][1].values())
+        size += sum(array.nbytes for arrays in chunk[-1][:2] for array in arrays.values())
+        done += real
         if len(chunk) * batch < _CHUNK and size < _CHUNK_BYTES and done < len(samples):
             continue
         for key, run in runs.items():

@@ -1,0 +1,82 @@
+"""Drawing boxes and masks with Pillow, which is imported on use."""
+
+import colorsys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hvexport.runtime.tasks.preprocessing import ImageSource, decode_image
+from hvexport.runtime.tensor_spec import Array
+from hvexport.runtime.text import one_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_GOLDEN_RATIO = 0.618034  # as a step in hue, it keeps neighbouring classes far apart
+_LEGEND_ROWS = 8
+
+
+def copy_of(image: ImageSource) -> "Image":
+    return decode_image(image).copy()
+
+
+def with_boxes(image: ImageSource, boxes: Array, class_ids: Array, texts: Sequence[str]) -> "Image":
+    from PIL import ImageDraw
+
+    canvas = copy_of(image)
+    line, pen = max(1, max(canvas.size) // 300), ImageDraw.Draw(canvas)
+    # In reverse, so that the most confident is on top.
+    for box, class_id, text in reversed(list(zip(boxes, class_ids, texts, strict=True))):
+        left, top, right, bottom = np.clip(box, 0, np.tile(canvas.size, 2) - 1).tolist()
+        corners = (left, top, max(left, right), max(top, bottom))
+        pen.rectangle(corners, outline=_colour(class_id), width=line)
+        _write(canvas, (left, top), text, _colour(class_id))
+    return canvas
+
+
+def with_mask(image: ImageSource, mask: Array, class_ids: Array, labels: Sequence[str]) -> "Image":
+    from PIL import Image
+
+    colours = Image.fromarray(_palette(int(mask.max()) + 1)[mask])
+    canvas, top = Image.blend(copy_of(image), colours, 0.5), 0.0
+    for class_id, label in zip(class_ids[:_LEGEND_ROWS], labels, strict=False):
+        top = _write(canvas, (0, top), label, _colour(class_id))
+    return canvas
+
+
+def mask_image(mask: Array) -> "Image":
+    """A palette image of the class indices, or a 16-bit grey one for over 255 classes.
+
+    A pixel with no class gets the highest value.
+    """
+    from PIL import Image
+
+    if mask.max() >= 255:
+        return Image.fromarray(mask.astype(np.uint16))
+    image = Image.fromarray(mask.astype(np.uint8))
+    image.putpalette(_palette(255).tobytes())
+    return image
+
+
+def _palette(classes: int) -> Array:
+    """A colour for each class, and then black, which index -1 selects."""
+    return np.array([*map(_colour, range(classes)), (0, 0, 0)], np.uint8)
+
+
+def _colour(class_id: int) -> tuple[int, ...]:
+    hue = (0.6 + class_id * _GOLDEN_RATIO) % 1
+    return tuple(round(255 * v) for v in colorsys.hsv_to_rgb(hue, 0.45 + class_id % 3 / 5, 1))
+
+
+def _write(canvas: "Image", at: tuple[float, float], text: str, colour: tuple[int, ...]) -> float:
+    """Writes `text` on a patch of `colour`, and returns the patch's lower edge."""
+    from PIL import ImageDraw, ImageFont
+
+    pen, size = ImageDraw.Draw(canvas), max(10, max(canvas.size) // 36)
+    font, text = ImageFont.load_default(size), f" {one_line(text)} "
+    width = pen.textlength(text, font)
+    left, bottom = max(0, min(at[0], canvas.width - width)), at[1] + 1.25 * size
+    pen.rectangle((left, at[1], left + width, bottom), fill=colour)
+    pen.text((left, at[1]), text, fill="black", font=font)
+    return bottom
