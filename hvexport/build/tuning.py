@@ -176,7 +176,7 @@ class Tuner:
             comparison.add(got, expected)
             outputs.append(got)
         used = comparison.budget_used(variant.precision, budget)
-        if not self._source.trained or not math.isfinite(used):
+        if not (self._source.trained and self._datasets.calibration_is_real and used < math.inf):
             return used, 0.0
         return used, task.estimate_budget_used(outputs, [own for _, own in self._examples], budget)
 

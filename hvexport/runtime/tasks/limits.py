@@ -15,10 +15,11 @@ class Limit(NamedTuple):
 def at_least(
     what: str, value: float, least: float, style: str = ".1%", *, excused: bool = False
 ) -> Limit:
-    """For a metric that is 1 when nothing changed. An `excused` miss is no failure."""
+    """For a metric that is 1 when nothing changed. An `excused` change does not count."""
     shown, bound = format(value, style), format(least, style)
     failure = None if value >= least or excused else f"{what} is {shown}, under {bound}"
-    return Limit(f"{what} {shown} (at least {bound})", _share(1 - value, 1 - least), failure)
+    used = 0.0 if excused else _share(1 - value, 1 - least)
+    return Limit(f"{what} {shown} (at least {bound})", used, failure)
 
 
 def loss_within(what: str, loss: float, most: float, *, excused: bool = False) -> Limit:

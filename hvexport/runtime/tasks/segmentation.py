@@ -60,6 +60,8 @@ class Segmentation(Task):
         }
         shown = [name for name, value in maps.items() if _is_clearly_a_mask(name, value, model)]
         if not model.is_stated and (not shown or model.widths):
+            if len(model.outputs) == 1 and any(value.ndim == 4 for value in maps.values()):
+                model.notes.append("if the output is a mask, give --task segmentation")
             return None
         if not (names := shown or sorted(maps, key=lambda name: -maps[name].size)):
             return None

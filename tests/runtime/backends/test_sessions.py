@@ -72,9 +72,11 @@ def test_an_absent_device_is_an_error(target):
 
 
 @both
-def test_a_refusal_is_one_line(target):
+def test_a_refusal_is_one_line(target, tmp_path):
+    # A file, as users have: OpenVINO 2026.2 corrupts its heap on a truncated model in memory.
+    (tmp_path / "cut.onnx").write_bytes(colour_model()[:60])
     with pytest.raises(SessionError, match="cannot load") as caught:
-        open_session(target, colour_model()[:60])
+        open_session(target, tmp_path / "cut.onnx")
     assert "\n" not in str(caught.value)
 
 
