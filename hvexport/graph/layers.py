@@ -118,15 +118,17 @@ class Layer:
 
     @property
     def can_be_matmul(self) -> bool:
-        """Whether it is a MatMul already, or the layout pass can turn it into one.
+        """Whether it is a MatMul already, or a target can turn it into one.
 
-        A convolution's patches must evenly divide a feature map of known size.
+        A convolution's patches must be single pixels, or evenly divide a feature map of known size.
         """
         if not self.is_conv:
             return True
         sizes, (_, channels, *kernel) = dims(self.input), self.weight.shape
-        if sizes is None or len(kernel) != 2 or not self.is_matrix_product:
+        if len(kernel) != 2 or not self.is_matrix_product:
             return False
+        if sizes is None:
+            return prod(kernel) == 1
         divides = all(size % step == 0 for size, step in zip(sizes[2:], kernel, strict=True))
         return divides and (prod(kernel) == 1 or channels >= _MIN_PATCH_CHANNELS)
 

@@ -8,6 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from hvexport.graph.edit import Emitter, attribute, constant, operands, producer, redirect
 from hvexport.graph.evaluate import Evaluator, Feeds
+from hvexport.quantize.tails import post_processing
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
@@ -21,7 +22,9 @@ the precision that a large sum needs.
 _SMALLEST = 2.0**-10  # a tensor that never exceeds this is mostly subnormal in FP16
 _CONSTANT_ERROR = 2e-3
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
-_ALWAYS_FLOAT = {"ConstantOfShape", "Constant", "If", "Loop", "Scan", "Range", "CumSum"}
+_ALWAYS_FLOAT = {
+    *("ConstantOfShape", "Constant", "If", "Loop", "Scan", "Range", "CumSum", "NonMaxSuppression"),
+}
 
 
 def magnitudes(model: ir.Model, batches: Iterable[Feeds]) -> dict[str, float]:
@@ -44,7 +47,8 @@ def to_half(model: ir.Model, peaks: dict[str, float], limit: float) -> list[ir.N
     """Converts in place, and returns the nodes left in FP32. Inputs and outputs stay FP32."""
     graph = model.graph
     floats = [n for n in graph if any(v.dtype == FLOAT for v in (*operands(n), *n.outputs))]
-    kept = _with_quantizers({node for node in floats if _needs_float(node, peaks, limit)})
+    tail = post_processing(graph)  # FP16 would round boxes to whole pixels, and make scores tie
+    kept = _with_quantizers({n for n in floats if n in tail or _needs_float(n, peaks, limit)})
     converted: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
     was_float = {value for node in floats for value in operands(node) if value.dtype == FLOAT}
     for node in floats:

@@ -24,7 +24,7 @@ def measure_sizes(model: ir.Model, batches: Sequence[Feeds]) -> LayerSizes:
     values = [value for layer in varying for value in (layer.input, layer.output)]
     shapes = list(map(Evaluator(model, values, shapes_only=True), batches))
     first = model.graph.inputs[0]
-    is_batched = first.shape is not None and first.shape[:1] == ("batch",)
+    is_batched = bool(first.shape and first.shape[0] == "batch")
     samples = sum(len(feeds[first.name or ""]) if is_batched else 1 for feeds in batches)
     means = [
         max(sum(prod(shape.tolist()) for shape in own) // samples, 1)

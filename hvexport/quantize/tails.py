@@ -1,6 +1,6 @@
-"""Finds where an error can be measured, if the outputs come from an ArgMax, a top-k or an NMS.
+"""The tail of a model whose outputs come from a selection: an ArgMax, a top-k or an NMS.
 
-A small error before such a selection changes the length or the order of everything after it. So the
+A small error before a selection changes the length or the order of everything after it. So the
 error is measured at the last float tensors that keep their shape and their order.
 """
 
@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from hvexport.graph.edit import operands
+from hvexport.graph.layers import is_layer
 
-_SELECTIONS = {
-    *("ArgMax", "ArgMin", "Compress", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique"),
-}
+_FILTERS = {"Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique"}
+_SELECTIONS = {*_FILTERS, "ArgMax", "ArgMin", "Hardmax"}
 
 
 class Tail:
@@ -49,6 +49,18 @@ class Tail:
             elif value in affected:
                 found.append(value)
         return found
+
+
+def post_processing(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes after the last layers, such as box decoding, if they include a top-k or an NMS."""
+    before_layers, found = set[ir.Value](), set[ir.Node]()
+    for node in reversed(graph):
+        if is_layer(node) or not before_layers.isdisjoint(node.outputs):
+            before_layers.update(_reads(node))
+        else:
+            found.add(node)
+    kinds = {own.op_type for node in found for own in _within(node)}
+    return found if kinds & _FILTERS else set()
 
 
 def _within(node: ir.Node) -> list[ir.Node]:

@@ -50,7 +50,8 @@ class SubPixel:
 
         # Input n reaches output n * stride + k. Split k into a tap and a place within the stride.
         spread = np.zeros((*weight.shape[:2], *np.multiply(taps, strides)), weight.dtype)
-        spread[..., *map(slice, [0] * rank, spans, dilations, strict=True)] = weight
+        used = (slice(0, span, step) for span, step in zip(spans, dilations, strict=True))
+        spread[:, :, *used] = weight
         pairs = (size for pair in zip(taps, strides, strict=True) for size in pair)
         spread = spread.reshape(groups, -1, weight.shape[1], *pairs)
         tap_axes, place_axes = (tuple(range(first, spread.ndim, 2)) for first in (3, 4))

@@ -11,6 +11,7 @@ from hvexport.graph.edit import constant
 from hvexport.graph.files import file_bytes
 from hvexport.quantize.assignment import precision_assignments
 from hvexport.quantize.calibration import Techniques, calibrate
+from hvexport.quantize.half import LIMITS, magnitudes, to_half
 from hvexport.quantize.points import find_points, total_macs
 from hvexport.quantize.probe import Probe
 from hvexport.quantize.table import read_table, restore, table_text
@@ -196,6 +197,26 @@ def test_the_mean_over_a_boxs_bins_stays_in_float():
     assert total_macs(model.graph) > 500_000 and not find_points(model.graph)
 
 
+def test_box_decoding_and_nms_stay_in_fp32_in_an_fp16_file():
+    model = graph(
+        """(float[1,64,64] x) => (y) {
+        offsets = MatMul(x, u) boxes = Add(offsets, anchors)
+        logits = MatMul(x, w) s = Sigmoid(logits) scores = Transpose<perm=[0,2,1]>(s)
+        kept = NonMaxSuppression(boxes, scores, most) rows = Gather<axis=1>(kept, last)
+        y = Gather<axis=1>(boxes, rows) }""",
+        u=random("u", (64, 4)) / 64,
+        w=random("w", (64, 1)) / 8,
+        anchors=np.arange(64.0)[:, None] * 30 + [2000, 2000, 2010, 2010],
+        most=[64],
+        last=np.int64(2),
+    )
+    half, feeds = model.clone(), inputs(model)
+    to_half(half, magnitudes(half, [feeds]), LIMITS[0])
+    assert {n.outputs[0].dtype.name for n in half.graph if n.op_type == "MatMul"} == {"FLOAT16"}
+    got, expected = (np.sort(run(own, feeds)["y"], 1) for own in (half, model))
+    np.testing.assert_allclose(got, expected, atol=0.01)
+
+
 def of_any_size():
     return graph(
         """(float[1,16,height,width] x) => (y) {
@@ -219,6 +240,7 @@ def test_calibration_takes_images_of_different_sizes(name):
     session = opened(lowered(calibration, name), name)
     assert relative_error(session.run(feeds)["y"], run(model, feeds)["y"]) < 0.05
     assert layer_precisions(session, feeds) == ["int8"] * 3
+    assert [key for key, point in calibration.points.items() if point.is_conv] == ["u"]
 
 
 def test_a_table_keeps_the_sizes_that_the_cost_models_need(tmp_path):

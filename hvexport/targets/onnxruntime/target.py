@@ -21,6 +21,7 @@ from hvexport.targets.onnxruntime.fused_kernels import (
 )
 from hvexport.targets.onnxruntime.integer_kernels import insert_integer_kernels
 from hvexport.targets.onnxruntime.norms import norms_by_instance
+from hvexport.targets.onnxruntime.pointwise import pointwise_by_matmul
 from hvexport.targets.passes.averages import mean_by_matrix, resample_by_matrices
 from hvexport.targets.passes.maxima import max_pool_by_reduction
 from hvexport.targets.passes.packing import pack_dot_products
@@ -74,6 +75,7 @@ class OnnxRuntime(Target):
         if integers:
             # The second layout pass moves 8-bit data and cancels the convolutions' Transposes.
             restructure(model, style)
+            pointwise_by_matmul(model)
             insert_integer_kernels(model, integers)
             fold_affines(model)
         restructure(model, style, gather_transposes=config["moves"] == "gather")
