@@ -1,7 +1,7 @@
 """Whether a graph, as saved, gives the reference's outputs on a real runtime."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,15 +27,23 @@ class Parity:
     """Outputs that could hardly be compared, because in every trial most values were near ties."""
 
 
-def check(target: str, model: Path | bytes, trials: Trials, budget: Budget) -> Parity:
+Stop = Callable[[Parity], bool]
+"""Asked after each trial, with the result so far, whether to skip the remaining trials."""
+
+
+def check(
+    target: str, model: Path | bytes, trials: Trials, budget: Budget, stop: Stop | None = None
+) -> Parity:
     try:
         session = open_session(target, model, timed=False)
     except SessionError as error:
         return Parity(target, math.inf, str(error), trials.held[0])
-    return check_session(target, session, trials, budget)
+    return check_session(target, session, trials, budget, stop)
 
 
-def check_session(target: str, session: Session, trials: Trials, budget: Budget) -> Parity:
+def check_session(
+    target: str, session: Session, trials: Trials, budget: Budget, stop: Stop | None = None
+) -> Parity:
     """The trials must pass both one by one and pooled.
 
     Pooling matters because it may take several samples to measure a channel's deviation.
@@ -61,6 +69,8 @@ def check_session(target: str, session: Session, trials: Trials, budget: Budget)
             worst = max(worst, alone.error)
             if alone.failures:
                 return Parity(target, worst, f"output {alone.failures[0]}", trial)
+            if stop and stop(so_far := Parity(target, worst)):
+                return so_far
             together.add(settled.outputs, trial.expected)
             for name in (name for name, array in trial.expected.items() if array.size):
                 least_tied[name] = min(least_tied.get(name, 1), settled.tied.get(name, 0))

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,7 +13,7 @@ from hvexport.capture.trace import Capture, capture
 from hvexport.data.dataset import Samples
 from hvexport.export.bisection import RewriteError, apply_pass, bisect_passes
 from hvexport.export.metadata import describe
-from hvexport.export.parity import Parity, check
+from hvexport.export.parity import Parity, Stop, check
 from hvexport.export.trial_sizes import size_step, unaligned_size
 from hvexport.export.trials import Trials, make_trials, real_inputs
 from hvexport.graph.files import file_bytes
@@ -140,11 +141,11 @@ def _optimise(
             ]
             describe(model, source)
             log.info("verifying")
-            results = verify(model, trials, budget, runtimes, file)
-            if not last_steps and _needs_more_accuracy(results, budget):
-                last_steps = [step for step in MORE_ACCURATE if step.apply(model)]
-                if last_steps:
-                    continue
+            accuracy = _AccuracySteps(model, budget, () if last_steps else MORE_ACCURATE)
+            results = verify(model, trials, budget, runtimes, file, accuracy.are_needed)
+            if accuracy.are_needed(results[-1]):
+                last_steps = accuracy.applicable
+                continue
             if results[-1].failure is not None:
                 raise bisect_passes(source, captured, steps, results[-1], trials, budget)
         except RewriteError as error:
@@ -165,14 +166,27 @@ def _optimise(
         return Portable(model, report, source, captured, trials, budget)
 
 
-def _needs_more_accuracy(results: Sequence[Parity], budget: Budget) -> bool:
-    """Only the reference runtime must leave a margin.
+@dataclass
+class _AccuracySteps:
+    """Rewrites that cost speed, and so are applied only if the error calls for them."""
 
-    OpenVINO's rounding depends on its thread count, and the graph must not depend on how busy the
-    machine was.
-    """
-    shares = {REFERENCE_RUNTIME: _ERROR_MARGIN}
-    return any(r.error > budget.fp32_error * shares.get(r.target, 1) for r in results)
+    model: ir.Model
+    budget: Budget
+    steps: Sequence[Rewrite]
+
+    @cached_property
+    def applicable(self) -> list[Rewrite]:
+        copy = self.model.clone()
+        return [step for step in self.steps if step.apply(copy)]
+
+    def are_needed(self, result: Parity) -> bool:
+        """Only the reference runtime must leave a margin.
+
+        OpenVINO's rounding depends on its thread count, and the graph must not depend on how busy
+        the machine was.
+        """
+        share = _ERROR_MARGIN if result.target == REFERENCE_RUNTIME else 1
+        return result.error > self.budget.fp32_error * share and bool(self.applicable)
 
 
 def verify(
@@ -181,8 +195,9 @@ def verify(
     budget: Budget,
     targets: Sequence[str],
     file: Path | None,
+    stop: Stop | None = None,
 ) -> list[Parity]:
-    """Saves `model` and checks the file on each target, up to the first that fails."""
+    """Saves `model` and checks the file on each target, until one fails or `stop` says so."""
     results: list[Parity] = []
     with tempfile.TemporaryDirectory(prefix="hvexport-") as folder:
         file = file or Path(folder, "model.onnx")
@@ -190,8 +205,8 @@ def verify(
         write_atomically(file, file_bytes(model))
         for target in targets:
             release_memory()
-            results.append(check(target, file, trials, budget))
-            if results[-1].failure is not None:
+            results.append(check(target, file, trials, budget, stop))
+            if results[-1].failure is not None or (stop and stop(results[-1])):
                 break
     return results
 

@@ -8,6 +8,7 @@ from hvexport.capture.trace import own_size, run_source
 from hvexport.options.parsers import MAX_SIDE
 from hvexport.runtime.bench.flags import MAX_BATCH
 from hvexport.runtime.errors import InputError
+from hvexport.runtime.tasks.preprocessing import Preprocessing
 from hvexport.sources.sampling import Size
 from hvexport.sources.source import Source
 
@@ -20,6 +21,8 @@ _ENLARGEMENTS = ((2, 2), (3, 3), (1, 3), (2.7, 1.3))
 # Global attention's memory grows with the square of the area, so large sizes are enlarged less.
 _MOST_PIXELS = 1 << 21
 _MOST_PIXELS_FOR_A_BRANCH, _LARGEST_BATCH_FOR_A_BRANCH = 1 << 22, 256
+_LARGE_PIXELS = 512 * 512
+_NEAR = 5  # in steps
 _SIZES_TRIED = 4  # for one condition, as the model itself may refuse a size
 
 
@@ -47,11 +50,17 @@ def unaligned_size(source: Source, step: Size) -> Size:
     return height, width
 
 
-def other_sizes(usual: Sizes, step: Size) -> list[Sizes]:
-    """Sizes near the usual one, smaller ones, and up to three times as large in either shape."""
+def other_sizes(usual: Sizes, step: Size, preprocessing: Preprocessing | None) -> list[Sizes]:
+    """Sizes near the usual one, smaller ones, and up to three times as large in either shape.
+
+    Where the preprocessing limits the longer side, the large sizes are its largest instead.
+    """
     height, width = usual["height"], usual["width"]
-    offsets = [(1, 1), (1, 2), (3, 0), (0, 5), (-1, -1), (-(height // step[0] // 2), 1)]
-    for taller, wider in _ENLARGEMENTS:
+    offsets = [(1, 1), (1, 2), (3, 0), (0, _NEAR), (-1, -1), (-(height // step[0] // 2), 1)]
+    longest = preprocessing.max_side if preprocessing and preprocessing.size_varies else None
+    if longest:
+        offsets += [((longest - height) // step[0], 0), (0, (longest - width) // step[1])]
+    for taller, wider in () if longest else _ENLARGEMENTS:
         excess = max(math.sqrt(taller * wider * height * width / _MOST_PIXELS), 1)
         more = (max(factor / excess - 1, 0.25 * (factor > 1)) for factor in (taller, wider))
         offsets.append(
@@ -61,6 +70,16 @@ def other_sizes(usual: Sizes, step: Size) -> list[Sizes]:
         usual | {"height": height + i * step[0], "width": width + j * step[1]} for i, j in offsets
     ]
     return [plan for plan in plans if min(plan.values()) > 0]
+
+
+def cheaper_size(sizes: Sizes, usual: Sizes, step: Size) -> Sizes:
+    """A size near a large usual one is there to try the rounding, which half of it does as well."""
+    axes = dict(zip(("height", "width"), step, strict=True))
+    is_near = all(abs(sizes[axis] - usual[axis]) <= _NEAR * unit for axis, unit in axes.items())
+    if not is_near or usual["height"] * usual["width"] <= _LARGE_PIXELS:
+        return sizes
+    units = {axis: math.lcm(unit, _STEPS[-1]) for axis, unit in axes.items()}
+    return sizes | {axis: sizes[axis] - usual[axis] // 2 // n * n for axis, n in units.items()}
 
 
 def cross_conditions(

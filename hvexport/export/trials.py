@@ -13,7 +13,7 @@ import numpy as np
 
 from hvexport.capture.trace import TRACING_SEED, Capture, own_size, run_source
 from hvexport.data.dataset import Samples
-from hvexport.export.trial_sizes import BATCHES, Sizes, cross_conditions, other_sizes
+from hvexport.export.trial_sizes import BATCHES, Sizes, cheaper_size, cross_conditions, other_sizes
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tasks.base import Task
 from hvexport.runtime.tasks.comparison import empty_outputs_error
@@ -25,6 +25,7 @@ NOISE, FLAT, REAL = "", "with flat regions", "of the given images"
 _CONSTANT = "each output holds a single value"
 _FLAT_SEED = 500
 _LETTERBOXED_IMAGES = 4
+_REMEMBERED_BYTES = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -126,18 +127,32 @@ def make_trials(
             held.append(Trial(feeds, run(feeds), usual, FLAT))
     for batch in BATCHES if "batch" in usual else ():
         add_trial(usual | {"batch": batch}, required=True)
-    for sizes in other_sizes(usual, step) if step else ():
-        add_trial(sizes)
+    for sizes in other_sizes(usual, step, source.preprocessing) if step else ():
+        if not (step and add_trial(cheaper_size(sizes, usual, step))):
+            add_trial(sizes)
     notes = cross_conditions(captured.conditions, verified, step, add_trial)
+
+    remembered: dict[tuple[int, bool], Feeds] = {}
+
+    def expected_for(key: tuple[int, bool], feeds: Feeds) -> Feeds:
+        """Each runtime is checked on the same images, so small outputs are computed only once."""
+        outputs = remembered.get(key) or run(feeds)
+        if sum(array.nbytes for array in outputs.values()) * len(remembered) < _REMEMBERED_BYTES:
+            remembered[key] = outputs
+        return outputs
 
     def real_trials(count: int | None = most) -> Iterator[Trial]:
         for number, feeds in enumerate(islice(real_inputs(source, images), count)):
-            yield Trial(feeds, run(feeds), usual, REAL)
+            sizes = dict(usual)
+            if step is not None:
+                image = next(filter(source.sampler.follows_size, source.inputs))
+                sizes["height"], sizes["width"] = feeds[image.name].shape[-2:]
+            yield Trial(feeds, expected_for((number, False), feeds), sizes, REAL)
             if number < _LETTERBOXED_IMAGES and source.preprocessing:
                 name = source.inputs[0].name
                 boxed = feeds | {name: feeds[name].copy()}
                 flatten_image(boxed[name], source.preprocessing, letterbox=True)
-                yield Trial(boxed, run(boxed), usual, REAL)
+                yield Trial(boxed, expected_for((number, True), boxed), sizes, REAL)
 
     notes += _require_informative_outputs(source, captured, held, real_trials(None))
     sorts = any(
