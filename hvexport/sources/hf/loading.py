@@ -10,6 +10,7 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.tasks.preprocessing import Preprocessing
 from hvexport.sources.hf import tasks, weights
 from hvexport.sources.hf.module import INPUT_NAME, ImageModel
+from hvexport.sources.hf.padding_masks import drop_padding_masks
 from hvexport.sources.hf.processor import UnsupportedStep, colour_steps, with_geometry
 from hvexport.sources.hf.repository import Repository, open_repository
 from hvexport.sources.loaded import Loaded
@@ -31,9 +32,7 @@ def load_hf(name: str, options: ModelOptions) -> Loaded:
     resized = options.size or options.inputs or options.dynamic_size
     interpolates = resized and "interpolate_pos_encoding" in _inputs(type(model))
     keywords = {"interpolate_pos_encoding": True} if interpolates else {}
-    module = ImageModel(
-        model, [] if getattr(options, "keep_output", None) else choices, keywords
-    ).eval()
+    module = ImageModel(model, [] if options.keep_outputs else choices, keywords).eval()
     loaded = Loaded(
         repository.name,
         module,
@@ -48,7 +47,10 @@ def load_hf(name: str, options: ModelOptions) -> Loaded:
     def prepare(run: Callable[[], Any]) -> None:
         if options.untrained:
             seed_weights(module, run)
-        settings = tasks.task_settings(task, run(), repository.config, processor)
+        outputs = run()
+        if "pixel_mask" in _inputs(type(model)):
+            drop_padding_masks(model, run, outputs)
+        settings = tasks.task_settings(task, outputs, repository.config, processor)
         loaded.task, loaded.task_settings = (None, {}) if settings is None else (task, settings)
 
     loaded.prepare = prepare

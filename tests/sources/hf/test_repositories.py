@@ -9,6 +9,7 @@ import safetensors.torch
 import tiny_transformers as tiny
 import torch
 import transformers as tf
+from exporting import op_types
 from PIL import Image
 
 from hvexport import InputError, export_onnx
@@ -35,6 +36,13 @@ def prepared(model, **options):
     with torch.no_grad():
         loaded.prepare(lambda: loaded.module(torch.ones(1, 3, *loaded.preprocessing.size)))
     return loaded
+
+
+def image_folder(parent):
+    (parent / "images").mkdir()
+    for number, image in enumerate(IMAGES):
+        image.save(parent / f"images/{number}.png")
+    return parent / "images"
 
 
 def edit_json(path, **fields):
@@ -68,6 +76,7 @@ def test_the_repository_describes_the_model(name, task, settings, outputs, tmp_p
     loaded, source = prepared(model), opened(model)
     assert (loaded.task, loaded.task_settings, source.outputs) == (task, settings, outputs)
     assert loaded.labels == (None if task == "embedding" else ("cat", "dog", "bird"))
+    assert source.task.name == task
     assert source.trained and source.options.dynamic_size == (task == "detection")
     assert_same_outputs(source.run, source.preprocessing, *parts)
 
@@ -81,14 +90,30 @@ def test_the_repository_describes_the_model(name, task, settings, outputs, tmp_p
 )
 def test_the_file_equals_the_processor_and_the_model(name, tmp_path):
     parts = tiny.make(name)
-    result = export_onnx(tiny.save(tmp_path / name, *parts), tmp_path / "model.onnx", val=IMAGES)
+    model = tiny.save(tmp_path / name, *parts)
+    result = export_onnx(model, tmp_path / "model.onnx", val=image_folder(tmp_path))
     assert not result.graph.skipped and list(result.inputs) == ["pixel_values"]
+    assert name != "detr" or "Where" not in op_types(result.path.read_bytes())  # no padding masks
     session = open_session("onnxruntime", result.path.read_bytes(), threads=1)
 
     def run(feeds):
         return dict(zip(result.outputs, session.infer([feeds["pixel_values"]]), strict=True))
 
     assert_same_outputs(run, result.preprocessing, *parts)
+
+
+def test_a_large_input_is_verified_within_the_processors_limits(tmp_path):
+    options = {"size": 600, "crop_mode": "shorter", "max_side": 700, "dynamic_size": True}
+    convolution = torch.nn.Conv2d(3, 2, 8, 8)
+    result = export_onnx(convolution, tmp_path / "a.onnx", val=image_folder(tmp_path), **options)
+    shapes = result.graph.verified_at
+    assert {"1x3x600x700", "1x3x700x600", "1x3x345x346"} <= set(shapes)
+    assert max(int(side) for shape in shapes for side in shape.split("x")) == 700
+
+
+def test_outputs_can_be_chosen_from_all_that_the_model_has(tmp_path):
+    source = opened(tiny.save(tmp_path, *tiny.make("dinov2")), keep_outputs="last_hidden_state")
+    assert source.outputs == ("last_hidden_state",)
 
 
 def test_a_given_size_is_fixed_unless_it_is_to_be_dynamic(tmp_path):
