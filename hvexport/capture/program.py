@@ -20,7 +20,6 @@ from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
 
 from hvexport.capture.locations import SourceLocation, describe_frame, location_in, module_paths
-from hvexport.capture.module_state import attributes_restored
 from hvexport.capture.symbolic import simplify_call
 from hvexport.capture.torch_internals import (
     compile_condition,
@@ -31,6 +30,7 @@ from hvexport.capture.value_reads import READS, Line, reading_frame
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log
 from hvexport.runtime.tensor_spec import Array
+from hvexport.sources.module_state import attributes_restored
 from hvexport.sources.source import Source
 
 LOCATION = "hvexport.location"  # the key of a traced node's SourceLocation in its custom metadata

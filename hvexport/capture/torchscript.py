@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from hvexport.capture.locations import model_file
-from hvexport.capture.module_state import attributes_restored
 from hvexport.capture.onnx_file import prepare_graph
 from hvexport.capture.program import WRAPPED, Axes
 from hvexport.capture.torch_internals import silence_torchscript_exporter
@@ -22,6 +21,7 @@ from hvexport.capture.value_reads import Read, ValueReads
 from hvexport.graph.files import LINE
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tensor_spec import Feeds
+from hvexport.sources.module_state import attributes_restored
 from hvexport.sources.source import Source
 from hvexport.sources.user_errors import is_library
 

@@ -11,7 +11,6 @@ from onnx_ir.passes.common import OutputFixPass
 
 from hvexport.capture import frozen_batch
 from hvexport.capture.locations import explain
-from hvexport.capture.module_state import attributes_restored
 from hvexport.capture.onnx_file import read_onnx
 from hvexport.capture.program import Axes, Condition, Program, export, quiet
 from hvexport.capture.symbolic import contiguous_views
@@ -24,6 +23,7 @@ from hvexport.runtime.contention import untimed_threads
 from hvexport.runtime.errors import HvexportError, InputError
 from hvexport.runtime.progress import log
 from hvexport.runtime.tensor_spec import Array, Feeds
+from hvexport.sources.module_state import attributes_restored
 from hvexport.sources.sampling import Size
 from hvexport.sources.source import Source
 from hvexport.sources.threads import torch_threads

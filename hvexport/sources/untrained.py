@@ -74,7 +74,7 @@ def _draw(module: nn.Module, shift: float) -> None:
                 parameter.sub_(parameter.mean(axes, keepdim=True, dtype=torch.float64).float())
         elif name == "weight" and parameter.ndim == 1:
             parameter.uniform_(0.7, 1.3)
-        elif parameter.abs().max() < 1e-3:
+        elif (parameter.abs() < 1e-3).all():
             parameter.uniform_(0.1, 0.5)
     if isinstance(module, _BatchNorm) and module.running_var is not None:
         module.get_buffer("running_mean").uniform_(-0.1, 0.1)

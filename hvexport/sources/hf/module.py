@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hvexport.sources.module_state import attributes_restored
+
 INPUT_NAME = "pixel_values"
 CLASS_TOKEN = "class_token"
 _INTERMEDIATE = ("hidden_state", "attentions", "loss")
@@ -24,7 +26,9 @@ class ImageModel(nn.Module):
         self.has_class_token = hasattr(getattr(model, "embeddings", None), "cls_token")
 
     def forward(self, pixel_values: Tensor) -> dict[str, Any]:
-        outputs = dict(self.model(pixel_values=pixel_values, return_dict=True, **self.keywords))
+        # Swin shrinks its windows for a small input, and would keep them so for every later one.
+        with attributes_restored(self.model):
+            outputs = dict(self.model(pixel_values=pixel_values, return_dict=True, **self.keywords))
         if (
             self.has_class_token
             and "last_hidden_state" in outputs

@@ -131,6 +131,18 @@ def test_position_embeddings_follow_the_size(tmp_path):
     assert opened(tiny.save(tmp_path, *tiny.make("vit")), size=48).inputs[0].shape == (1, 3, 48, 48)
 
 
+def test_one_size_does_not_change_the_model_for_the_next(tmp_path):
+    model, processor = tiny.make("swin")
+    source = opened(tiny.save(tmp_path, model, processor), size=16)
+    feeds = source.sample(0, size=(32, 32))
+    expected = model(torch.tensor(feeds["pixel_values"])).logits.detach().numpy()
+    assert relative_error(source.run(feeds)["logits"], expected) < 1e-5
+
+
+def test_a_model_with_an_empty_parameter_can_be_untrained(tmp_path):
+    assert not opened(tiny.save(tmp_path, *tiny.make("yolos")), untrained=True).trained
+
+
 def test_arguments_change_the_configuration(tmp_path):
     name = tiny.save(tmp_path, *tiny.make("vit"))
     assert prepared(name, args={"problem_type": "multi_label_classification"}).task == "multilabel"

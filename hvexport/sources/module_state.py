@@ -1,4 +1,4 @@
-"""Undoing what a trace leaves in a module."""
+"""Undoing what a trace or a call leaves in a module."""
 
 import copy
 from collections.abc import Iterator
