@@ -88,7 +88,7 @@ def describe_build(
         options.threads,
         source.preprocessing,
         datasets.class_names(source),
-        replace(options.budget, min_agreement=source.task.min_agreement(options.budget)),
+        source.task.with_defaults(options.budget),
         RewriteReport(
             report.rewrites,
             *(report.before.nodes, report.after.nodes),

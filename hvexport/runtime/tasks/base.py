@@ -110,6 +110,7 @@ class Task:
     metric_names: ClassVar[tuple[str, ...]] = ("metric", "reference_metric")
     columns: ClassVar[Mapping[str, Column]] = {"metric": Column("metric", ".4g")}
     default_agreement: ClassVar[float] = 0.97
+    default_iou: ClassVar[float] = 0.9
 
     scores: tuple[str, ...] = ()
     """The outputs whose error is measured as that of class scores."""
@@ -152,6 +153,15 @@ class Task:
 
     def min_agreement(self, budget: Budget) -> float:
         return self.default_agreement if budget.min_agreement is None else budget.min_agreement
+
+    def min_iou(self, budget: Budget) -> float:
+        return self.default_iou if budget.min_iou is None else budget.min_iou
+
+    def with_defaults(self, budget: Budget) -> Budget:
+        """For a bundle to store, so that its limits stay the same in later releases."""
+        return replace(
+            budget, min_agreement=self.min_agreement(budget), min_iou=self.min_iou(budget)
+        )
 
     def min_samples(self, budget: Budget) -> int:
         """The smallest validation set on which a reduced precision can be held to `budget`."""

@@ -24,7 +24,9 @@ class Budget:
     )
     max_top1_loss: float = _limit(0.01, "SHARE", "The loss of top-1 accuracy that is allowed")
     max_metric_loss: float = _limit(0.01, "SHARE", "The loss of mIoU, mAP or --metric allowed")
-    min_iou: float = _limit(0.9, "SHARE", "The mean IoU required with PyTorch's masks or boxes")
+    min_iou: float | None = _limit(
+        None, "SHARE", "The mean IoU required with PyTorch's results. By default, the task's own"
+    )
     min_cosine: float = _limit(0.99, "SHARE", "The mean cosine required with PyTorch's embeddings")
 
     def __post_init__(self) -> None:

@@ -172,7 +172,8 @@ class _BoxMeter(Meter):
         limits = [at_least("box agreement", agreement, least, excused=missed + new == 1)]
         if ious:
             metrics["iou"] = float(np.mean(ious))
-            limits.append(at_least("mean IoU with the reference", metrics["iou"], budget.min_iou))
+            least = self._task.min_iou(budget)
+            limits.append(at_least("mean IoU with the reference", metrics["iou"], least))
         reached, reference = map(self._mean_average_precision, (0, 1))
         if reached is not None and reference is not None:
             metrics |= {"map": reached, "reference_map": reference}

@@ -39,7 +39,8 @@ def with_mask(image: ImageSource, mask: Array, class_ids: Array, labels: Sequenc
     from PIL import Image
 
     colours = Image.fromarray(_palette(int(mask.max()) + 1)[mask])
-    canvas, top = Image.blend(copy_of(image), colours, 0.5), 0.0
+    grey = decode_image(image, "L").convert("RGB")  # so that the colours match the legend
+    canvas, top = Image.blend(grey, colours, 0.5), 0.0
     for class_id, label in zip(class_ids[:_LEGEND_ROWS], labels, strict=False):
         top = _write(canvas, (0, top), label, _colour(class_id))
     return canvas
@@ -66,7 +67,7 @@ def _palette(classes: int) -> Array:
 
 def _colour(class_id: int) -> tuple[int, ...]:
     hue = (0.6 + class_id * _GOLDEN_RATIO) % 1
-    return tuple(round(255 * v) for v in colorsys.hsv_to_rgb(hue, 0.45 + class_id % 3 / 5, 1))
+    return tuple(round(255 * v) for v in colorsys.hsv_to_rgb(hue, 0.45 + class_id % 3 / 8, 1))
 
 
 def _write(canvas: "Image", at: tuple[float, float], text: str, colour: tuple[int, ...]) -> float:

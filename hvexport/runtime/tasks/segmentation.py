@@ -39,6 +39,7 @@ class Segmentation(Task):
         "iou": Column("IoU", ".1%"),
         "miou": Column("mIoU", ".1%"),
     }
+    default_iou: ClassVar[float] = 0.8
 
     output: str = ""
     classes: int | None = None
@@ -200,9 +201,10 @@ class _MaskMeter(Meter):
         if ious:
             mean, worst = float(np.mean(list(ious.values()))), min(ious, key=ious.__getitem__)
             metrics |= {"iou": mean, "worst_class": worst, "worst_class_iou": ious[worst]}
-            limits.append(at_least("mean IoU with the reference", mean, budget.min_iou))
+            least = self._task.min_iou(budget)
+            limits.append(at_least("mean IoU with the reference", mean, least))
             # Among many classes, one that vanishes hardly moves the mean.
-            limits.append(at_least(f"IoU of class {worst}", ious[worst], budget.min_iou / 2))
+            limits.append(at_least(f"IoU of class {worst}", ious[worst], least / 2))
         if classes := list(self._own.second):
             own, reference = (
                 float(np.mean([overlap.iou(index) for index in classes]))

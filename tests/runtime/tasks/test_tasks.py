@@ -85,7 +85,7 @@ def test_a_small_class_cannot_vanish_among_many(as_label_map):
     pair = [images("output", x.argmax(1) if as_label_map else x) for x in (got, expected)]
     accuracy = validated(task_of(pair[0][0], "segmentation"), *pair)
     assert accuracy.agreement > 0.99 and accuracy.iou > 0.9
-    assert accuracy.failures == ["IoU of class 32 is 0.0%, under 45.0%"]
+    assert accuracy.failures == ["IoU of class 32 is 0.0%, under 40.0%"]
 
 
 def test_one_channel_is_a_mask_of_two_classes():
