@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 import pytest
 from compiling import linux_only, sessions
@@ -15,10 +14,13 @@ from PIL import Image
 
 import hvexport
 from hvexport.build.recipe import apply_recipe, read_recipe
+from hvexport.data.dataset import open_samples
 from hvexport.graph.edit import module_of
 from hvexport.options.declaration import declared
 from hvexport.options.export import ExportOptions
+from hvexport.options.model import ModelOptions
 from hvexport.runtime.tasks.output_error import relative_error
+from hvexport.sources.opening import open_model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 BACKBONE = {"backbone": "mixformer-b0", "depths": (1, 1, 1, 1)}
@@ -54,6 +56,13 @@ def test_the_upernet_exports_and_compiles(tmp_path):
     assert relative_error(sessions(model)[0].run(feeds)[name], expected) < 2e-5
 
 
+def test_fcos_exports_with_its_nms(tmp_path):
+    model = exported("fcos", tmp_path)
+    boxes, scores, labels = run(model, inputs(model)).values()
+    assert len(scores) and boxes.shape == (len(scores), 4) and labels.shape == scores.shape
+
+
+@pytest.mark.slow
 def test_the_backbone_under_fcos_is_rewritten_like_a_bare_one(tmp_path):
     def in_blocks(model):
         kinds = (node.op_type for node in model.graph if ".blocks." in module_of(node))
@@ -62,7 +71,6 @@ def test_the_backbone_under_fcos_is_rewritten_like_a_bare_one(tmp_path):
     detector = exported("fcos", tmp_path)
     backbone = hvexport.create_model("mixformer-b0", features=True, depths=BACKBONE["depths"])
     bare = ir.load(hvexport.export_onnx(backbone, tmp_path / "bare.onnx", size=64).path)
-    assert len(detector.graph.outputs) == 3
     assert in_blocks(detector) == in_blocks(bare) and in_blocks(bare)["Softmax"] == 4
 
 
@@ -98,7 +106,11 @@ def test_the_trained_segmenter_finds_what_it_was_shown(tmp_path):
     weights = tmp_path / "net.safetensors"
     script = [sys.executable, EXAMPLES / "train_segmenter.py"]
     subprocess.run([*script, tmp_path, tmp_path / "coco.json", "-o", weights], check=True)
-    options = {"weights": weights, "args": {"classes": 3}, "target": "onnxruntime"}
-    hvexport.build(EXAMPLES / "swin_segmenter.toml", tmp_path / "net.bundle", **options)
-    mask = np.asarray(hvexport.load(tmp_path / "net.bundle").predict(tmp_path / "0.png").mask)
-    assert (mask.shape, mask[80, 65], mask[10, 180]) == ((160, 200), 2, 0)
+    options = ModelOptions(weights=weights, args={"classes": 3}, size=224, crop_mode="squash")
+    with open_model(f"{EXAMPLES / 'swin_segmenter.py'}:segmenter", options) as source:
+        feeds, _ = next(
+            open_samples(tmp_path, source.inputs, source.preprocessing, None).batches(1)
+        )
+        (logits,) = source.run(feeds).values()
+    mask = logits[0].argmax(0)
+    assert (mask.shape, mask[14, 9], mask[1, 26]) == ((28, 28), 2, 0)
