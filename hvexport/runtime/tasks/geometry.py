@@ -37,7 +37,7 @@ class Geometry:
         The map has `length` cells along that axis, and cell `i` covers `i` to `i + 1`.
         """
         centres = (np.arange(self.image[axis]) + 0.5) * (self.resized[axis] / self.image[axis])
-        return (centres + self.offset[axis]) * (length / self.input[axis])
+        return np.asarray((centres + self.offset[axis]) * (length / self.input[axis]))
 
 
 def centred_offset(side: int, target: int) -> int:

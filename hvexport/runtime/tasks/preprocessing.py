@@ -258,7 +258,7 @@ def read_pixels(image: ImageSource, channels: int = 3) -> np.ndarray:
     pixels = np.atleast_3d(image)
     if pixels.shape[2] > channels:
         grey = (pixels @ np.array(_LUMA_WEIGHTS, np.uint32) + (1 << 15)) >> 16
-        return np.atleast_3d(grey.astype(np.uint8))
+        return np.asarray(grey[..., None], np.uint8)
     return pixels if pixels.shape[2] == channels else pixels.repeat(channels, 2)
 
 

@@ -59,8 +59,8 @@ def colour_steps(processor: Any, channels: int) -> Preprocessing:
 
 def with_geometry(colours: Preprocessing, processor: Any, inputs: Collection[str]) -> Preprocessing:
     """Adds the processor's resizing, cropping and padding. `inputs` are those of the model."""
-    random = np.random.RandomState(0)
-    images = [random.randint(0, 256, (*s, len(colours.mean)), np.uint8) for s in _PROBE_SIZES]
+    random = np.random.default_rng(0)
+    images = [random.integers(0, 256, (*s, len(colours.mean)), np.uint8) for s in _PROBE_SIZES]
     expected, masks = zip(*(_run(processor, image) for image in images), strict=True)
     if "pixel_mask" in inputs and any(mask is not None and not mask.all() for mask in masks):
         raise UnsupportedStep("pads images, and marks the padding in a second input, pixel_mask")

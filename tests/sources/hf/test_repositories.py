@@ -133,8 +133,10 @@ def test_position_embeddings_follow_the_size(tmp_path):
 
 def test_one_size_does_not_change_the_model_for_the_next(tmp_path):
     model, processor = tiny.make("swin")
-    source = opened(tiny.save(tmp_path, model, processor), size=16)
-    feeds = source.sample(0, size=(32, 32))
+    source = opened(tiny.save(tmp_path, model, processor))
+    with pytest.raises(RuntimeError):  # smaller than a window
+        source.run(source.sample(0, size=(16, 16)))
+    feeds = source.sample(0)
     expected = model(torch.tensor(feeds["pixel_values"])).logits.detach().numpy()
     assert relative_error(source.run(feeds)["logits"], expected) < 1e-5
 
