@@ -16,6 +16,7 @@ from random_graphs import Program, random_graph
 from hvexport.kernels.compiler import plan
 from hvexport.kernels.interpreter import FUNCTIONS, interpret
 from hvexport.kernels.match.builder import UnsupportedError
+from hvexport.kernels.program import Copy
 from hvexport.rewrites.pipeline import apply_rewrite, pipeline
 from hvexport.runtime.tasks.output_error import relative_error
 
@@ -73,7 +74,12 @@ def any_resize(p, pick):
     shape = [1, pick(WIDTHS), pick((1, 2, 3, 6, 13)), pick((1, 3, 7, 20))]
     sizes = [*shape[:2], pick((1, 4, 7, 31)), pick((2, 5, 16, 33))]
     how = {"mode": mode, "coordinate_transformation_mode": corners, "nearest_mode": "floor"}
-    return feature_map(p, pick, shape, lambda x: p.emit("Resize", x, "", "", sizes, **how))
+    after = pick(("Sigmoid", "Neg"))  # one that ends the model is computed in another order
+
+    def operator(x):
+        return p.emit(after, p.emit("Resize", x, "", "", sizes, **how))
+
+    return feature_map(p, pick, shape, operator)
 
 
 def transposed(p, pick):
@@ -248,6 +254,14 @@ def test_functions_are_accurate_over_their_whole_range(int8, tolerance):
 def test_an_operator_without_a_kernel_is_named_with_its_module():
     with pytest.raises(UnsupportedError, match="CumSum in module block0: there is no kernel"):
         plan(graph("(float[2,3] x) => (y) { y = CumSum(x, axis) }", axis=np.int64(1)))
+
+
+def test_upsampled_logits_are_transposed_before_they_reach_their_full_size():
+    body = 'logits = Conv(x, w) y = Resize<mode="linear">(logits, "", scales)'
+    scales = np.array([1.0, 1, 4, 4])
+    model = graph(f"(float[1,8,10,12] x) => (y) {{ {body} }}", w=(5, 8, 1, 1), scales=scales)
+    copies = [op.rows * op.width for op in plan(model)[1].program.operators if type(op) is Copy]
+    assert max(copies) == 5 * 10 * 48
 
 
 def test_an_mlps_hidden_tensor_is_never_stored_whole():

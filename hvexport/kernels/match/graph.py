@@ -17,6 +17,7 @@ from hvexport.graph.edit import (
     producer,
     sole_consumer,
 )
+from hvexport.graph.ops import ACTIVATIONS
 from hvexport.graph.shapes import BATCH, dims, infer_shapes, one_sample
 from hvexport.kernels.match import movement, products, reductions
 from hvexport.kernels.match.attention import AttentionPattern, attention, find_attention
@@ -158,6 +159,9 @@ class _Matcher:
             return [reductions.softmax(builder, builder.as_ids(x), settings.get("axis", -1))]
         if kind in ("AveragePool", "MaxPool", "Resize"):
             weights = resampling_weights(self.model, node, x.shape, self._shape(node.outputs[0]))
+            grows = kind == "Resize" and x.ndim == 4 and len(weights[2]) > x.shape[2]
+            if grows and _ends_model(node.outputs[0]):
+                return [reductions.resample_to_planes(builder, builder.as_ids(x), weights)]
             return [reductions.resample(builder, builder.as_ids(x), weights, kind == "MaxPool")]
         inputs = [value and self._read(value) for value in node.inputs]
         if (result := formula(self.apply, kind, inputs, settings)) is None:
@@ -311,6 +315,12 @@ class _Matcher:
 
 def _is_batched(value: ir.Value) -> bool:
     return (dims(value) or (1,))[0] % BATCH == 0
+
+
+def _ends_model(value: ir.Value) -> bool:
+    """Whether it is an output, or only an activation away from being one."""
+    after = sole_consumer(value, *ACTIVATIONS)
+    return (after.outputs[0] if after else value).is_graph_output()
 
 
 def _is_index(value: ir.Value) -> bool:

@@ -103,6 +103,13 @@ def resample(builder: Builder, x: Ids, weights: Mapping[int, Array], is_max: boo
     return restore(result.reshape(-1, *map(len, weights.values())))
 
 
+def resample_to_planes(builder: Builder, x: Ids, weights: Mapping[int, Array]) -> Ids:
+    """Resizes a feature map into NCHW order, which it transposes before its height has grown."""
+    wide = resample(builder, x, {3: weights[3]})
+    planes = builder.copy(wide.reshape(-1, wide.shape[3])).reshape(wide.shape)
+    return resample(builder, planes, {2: weights[2]})
+
+
 def _split_axes(x: Ids, axes: Sequence[int]) -> tuple[Ids, Callable[[Ids], Ids]]:
     """A matrix with a column for each position along `axes`, and the way back to the axes of `x`.
 
