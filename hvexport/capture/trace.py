@@ -165,6 +165,13 @@ def _dynamic_axes(source: Source, batch: bool) -> Axes:
     return {name: named for name, named in axes.items() if named}
 
 
+def fixed_size_hint(source: Source) -> str:
+    """Resizing by the shorter side may have made the size dynamic without being asked."""
+    if source.preprocessing and source.preprocessing.size_varies:
+        return "Give --size and --crop-mode squash or letterbox, without --dynamic-size"
+    return "Leave out --dynamic-size"
+
+
 def own_size(source: Source) -> Size:
     if source.sampler.size is None:
         raise InputError("--dynamic-size needs an input of images, N x C x H x W")
@@ -231,7 +238,7 @@ def _program(source: Source, feeds: dict[str, Array], axes: Axes) -> Program:
         if meaning in program.frozen:
             raise InputError(
                 f"the {meaning} cannot be dynamic: {program.frozen[meaning]} fixes it. "
-                "Leave out --dynamic-size, and export once for each size"
+                f"{fixed_size_hint(source)}, and export once for each size"
             )
     return program
 

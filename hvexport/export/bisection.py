@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from hvexport.capture.locations import SourceLocation
-from hvexport.capture.trace import Capture
+from hvexport.capture.trace import Capture, fixed_size_hint
 from hvexport.export.locate import divergence_in_stage, first_divergence, location_in_message
 from hvexport.export.locate_capture import divergence_in_capture
 from hvexport.export.parity import Parity, check
@@ -119,7 +119,7 @@ def _capture_fault(
     axes = [name for name, size in trial.sizes.items() if size != right.sizes[name]]
     broken = (c for c in captured.conditions if c.in_python and not c.holds(trial.sizes))
     cause = next((f"{c.where} depends on it, and " for c in broken), "")
-    hint = "Give --batch a number" if axes == ["batch"] else "Leave out --dynamic-size"
+    hint = "Give --batch a number" if axes == ["batch"] else fixed_size_hint(source)
     return InputError(f"the {' and '.join(axes)} cannot be dynamic: {cause}{fault}. {hint}")
 
 
