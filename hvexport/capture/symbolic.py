@@ -30,6 +30,10 @@ def simplify_call(call: Invocation, inputs: Sequence[Any]) -> Invocation:
     func, args, kwargs = call
     if func is F.avg_pool2d and _pools_whole_map(args, kwargs):
         return F.adaptive_avg_pool2d, (args[0], 1), {}
+    if func is torch.linspace and len(args) == 3 and isinstance(args[2], torch.SymInt):
+        return _linspace, args, kwargs
+    if func is torch.as_tensor and args and _holds_sizes(args[0]):
+        return _tensor_of_sizes, args, kwargs
     if func is torch.Tensor.unflatten and len(args) == 3 and isinstance(args[1], int):
         x, axis = args[0], args[1] % args[0].dim()
         func, args = torch.Tensor.reshape, (x, [*x.shape[:axis], *args[2], *x.shape[axis + 1 :]])
@@ -39,6 +43,25 @@ def simplify_call(call: Invocation, inputs: Sequence[Any]) -> Invocation:
         if len(given) < len(sizes) and (rest := _inferred(args[0], given, inputs)) is not None:
             return func, (args[0], [rest if isinstance(n, int) and n < 0 else n for n in sizes]), {}
     return call
+
+
+def _linspace(start: Any, end: Any, steps: Any, **kwargs: Any) -> torch.Tensor:
+    """`torch.linspace` fixes its number of steps."""
+    index = torch.arange(steps, dtype=torch.float32)
+    first, last = (torch.scalar_tensor(value) for value in (start, end))
+    values = first + index * ((last - first) / index[-1].clamp(min=1))
+    return values.to(kwargs.get("dtype") or values.dtype)
+
+
+def _holds_sizes(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(map(_holds_sizes, data))
+    return isinstance(data, torch.SymInt)
+
+
+def _tensor_of_sizes(data: Any, dtype: torch.dtype | None = None, **_: Any) -> torch.Tensor:
+    """`torch.as_tensor` fixes each size in `data`, and `torch.tensor` does not."""
+    return torch.tensor(data, dtype=dtype)
 
 
 def _pools_whole_map(args: Any, kwargs: dict[str, Any]) -> bool:

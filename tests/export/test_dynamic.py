@@ -107,3 +107,15 @@ def test_a_model_of_one_size_is_refused():
     module = After(nn.Sequential(nn.Flatten(), nn.Linear(256, 2)))
     with pytest.raises(InputError, match=r"takes no other.*module tail\.1"):
         exported(module, 8, dynamic_size=True)
+
+
+def test_grids_and_tensors_made_from_the_size_stay_dynamic():
+    def tail(x):
+        height, width = x.shape[2:]
+        sizes = torch.as_tensor([(height, width)], dtype=torch.long)
+        rows = torch.linspace(0.5, height - 0.5, height)[:, None] / sizes[0, 0]
+        return x + rows + torch.linspace(-1, 1, width) * sizes[0, 1]
+
+    module = After(tail)
+    content = exported(module, (8, 8), dynamic_size=True)
+    assert_matches(content, module, (1, 3, 11, 6), (1, 3, 2, 19))
