@@ -11,6 +11,7 @@ from hvexport.graph.layers import layers
 from hvexport.options.build import BuildOptions
 from hvexport.quantize.calibration import Calibration, Techniques, calibrate
 from hvexport.quantize.probe import Probe, check_probe, probe_activations
+from hvexport.quantize.sizes import assume_sizes, measure_sizes
 from hvexport.quantize.table import Table, restore, table_text
 from hvexport.runtime.bundle.folder import TABLE
 from hvexport.runtime.bundle.manifest import Candidate
@@ -30,6 +31,7 @@ def calibrate_model(
     if datasets.table is not None:
         return _from_table(datasets.table, portable, options)
     log.info("calibrating on %d inputs", len(datasets.calibration))
+    assume_sizes(portable.model.graph, measure_sizes(portable.model, list(datasets.batches(1))))
     found = list(layers(portable.model.graph))
     work = len(found) * sum(layer.macs for layer in found) + 1
     probes = _PROBES[options.effort]

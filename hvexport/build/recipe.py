@@ -120,6 +120,8 @@ def _parse(path: Path, data: dict[str, Any]) -> Recipe:
     model, tolerances = values.pop("model"), values.pop("check", Tolerances())
     if ".py:" in model:
         model = _code_beside(path, model)
+    elif model.startswith("hf:") and Path(folder := _beside(path, model[3:])).is_dir():
+        model = f"hf:{folder}"
     elif model.lower().endswith(".onnx"):
         model = _beside(path, model)
     options = {_OPTIONS[key].name: value for key, value in values.items()}

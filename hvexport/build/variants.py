@@ -148,7 +148,9 @@ class Lowering:
         points = self.calibration.points if assignment and self.calibration else {}
         point_of = {layer.key: key for key, point in points.items() for layer in point.layers}
         records = []
-        for layer in layers(self.portable.model.graph):
+        # The calibration's graph has each transposed convolution as a layer that INT8 can take.
+        model = self.calibration.model if assignment and self.calibration else self.portable.model
+        for layer in layers(model.graph):
             key = point_of.get(layer.key, "")
             precision = "fp32" if layer.key in in_fp32 or floats == "int8" else floats
             if assignment and key in assignment.encodings:

@@ -30,7 +30,7 @@ def list_models() -> Outcome:
         ]
         for entry in CATALOG.values()
     ]
-    others = "MODEL may also be timm:NAME, FILE.py:FACTORY, package.module:FACTORY or FILE.onnx."
+    others = "MODEL may also be timm:NAME, hf:NAME, FILE.py:FACTORY, MODULE:FACTORY or FILE.onnx."
     return Outcome(
         models, [TextTable(headings, rows, [False, True, True, True, False]), "", others]
     )

@@ -16,8 +16,8 @@ ModelArgument = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A name from `hvexport list`, timm:NAME, FILE.py:FACTORY, package.module:FACTORY "
-        "or FILE.onnx.",
+        help="A name from `hvexport list`, timm:NAME, hf:NAME, FILE.py:FACTORY, "
+        "package.module:FACTORY or FILE.onnx.",
         autocompletion=lambda: list(CATALOG),
     ),
 ]

@@ -6,7 +6,7 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +121,10 @@ class Spool:
             raise InputError(f"{origin} has {len(parts)} parts: give {count}, and maybe a label")
         files = {}
         for number, (spec, part) in enumerate(zip(self._inputs, parts, strict=False)):
-            array = _as_batch(spec, self._as_array(part, spec, origin), origin)
+            array = self._as_array(part, spec, origin)
+            if not number and self._preprocessing and self._preprocessing.size_varies:
+                spec = replace(spec, shape=(*spec.shape[:-2], *array.shape[-2:]))
+            array = _as_batch(spec, array, origin)
             self._bytes += array.nbytes
             if self._bytes > MAX_SPOOL_BYTES:
                 raise InputError(f"the iterable gave over {MAX_SPOOL_BYTES >> 30} GiB: shorten it")

@@ -141,7 +141,7 @@ def _check_output(path: Path, model: object) -> None:
 
 
 def default_stem(source: Source, target: str | None = None, uint8_input: bool = False) -> str:
-    stem = re.sub(r"[^\w.-]+", "-", source.name.removeprefix("timm:").replace(".py:", "-"))
+    stem = re.sub(r"[^\w.-]+", "-", re.sub("^(timm|hf):", "", source.name).replace(".py:", "-"))
     tags = {
         "features": source.options.features,
         "untrained": not source.trained and "untrained" not in stem,

@@ -19,9 +19,9 @@ from hvexport.zoo.base import ReferenceModel
 
 
 def with_implied_options(model: str | Path | nn.Module, options: ModelOptions) -> ModelOptions:
-    """A processor that keeps the aspect ratio implies `--dynamic-size`."""
+    """Resizing by the shorter side implies `--dynamic-size`."""
     is_hf = isinstance(model, str | Path) and str(model).startswith(HF_PREFIX)
-    if is_hf and not options.dynamic_size and needs_dynamic_size(str(model), options):
+    if options.crop_mode == "shorter" or (is_hf and needs_dynamic_size(str(model), options)):
         return replace(options, dynamic_size=True)
     return options
 

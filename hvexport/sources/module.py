@@ -38,11 +38,19 @@ def load_instance(
     elif isinstance(module, ReferenceModel):
         side = -(-224 // module.size_multiple) * module.size_multiple
         loaded.preprocessing = Preprocessing((side, side))
+    elif _normalises_its_input(module):
+        loaded.preprocessing = Preprocessing(mean=(0.0,) * 3, std=(1.0,) * 3)
     if options.weights:
         loaded.note = load_checkpoint(module, read_checkpoint(options.weights), options.weights_key)
     elif options.untrained:
         loaded.trained, loaded.note = False, "the module's own weights, taken as untrained"
     return loaded
+
+
+def _normalises_its_input(module: nn.Module) -> bool:
+    """torchvision's detectors take pixels from 0 to 1, and have a `transform` for the rest."""
+    transform = getattr(module, "transform", None)
+    return isinstance(transform, nn.Module) and hasattr(transform, "image_mean")
 
 
 @contextmanager

@@ -189,6 +189,11 @@ def _onnx_source(path: Path, options: ModelOptions, cleanup: ExitStack) -> Sourc
         task = source_task(described, file.task, options, cleanup)
     except SessionError as error:
         raise InputError(f"{path}: {error}. Give its size with --size or --input") from error
+    if file.preprocessing.size_varies and not (options.dynamic_size or options.crop_mode):
+        raise InputError(
+            f"{path} resizes images by their shorter side: give --dynamic-size, or a fixed --size "
+            "with --crop-mode squash or letterbox"
+        )
     crop_mode = None if file.task.name == task.name else task.crop_mode
     return Source(
         name=path.stem,

@@ -70,6 +70,6 @@ def find_entry(name: str) -> Entry:
     close = get_close_matches(name.lower().replace("_", "-"), CATALOG, n=1)
     hint = f"did you mean {close[0]}? " if close else ""
     raise InputError(
-        f"unknown model {name!r}: {hint}Give a name from `hvexport list`, timm:NAME, "
+        f"unknown model {name!r}: {hint}Give a name from `hvexport list`, timm:NAME, hf:NAME, "
         "FILE.py:FACTORY, package.module:FACTORY or FILE.onnx"
     )

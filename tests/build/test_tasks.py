@@ -106,6 +106,17 @@ def test_a_stated_task_is_kept_in_the_onnx_file(tmp_path):
     assert again.manifest.preprocessing == first.preprocessing
 
 
+def test_images_keep_their_shape_when_resized_by_the_shorter_side(build, data):
+    files = list(data[1])
+    options = {"crop_mode": "shorter", "max_side": 96, "precision": "int8", "val": iter(files)}
+    result = build(scenes.Segmenter(), task="segmentation", **options)
+    model, (mask, _) = hvexport.load(result, candidate="int8"), data[1][files[0]]
+    assert len({model.preprocess(file).shape for file in files}) > 5
+    assert (model.predict(files[0]).mask == mask).mean() > 0.96
+    with pytest.raises(InputError, match="give --dynamic-size"):
+        hvexport.export_onnx(result.path / "model.onnx", result.path.parent / "again.onnx")
+
+
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()

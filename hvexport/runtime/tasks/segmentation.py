@@ -137,7 +137,11 @@ def _is_clearly_a_mask(name: str, value: Array, model: ModelDescription) -> bool
     if value.dtype.kind != "f":
         is_map = value.ndim == 3 or value.shape[1] == 1
         return is_map and min(value.shape[-2:]) > 4 and len(model.outputs) == 1
-    is_map = value.ndim == 4 and min(value.shape[1:]) > 1
+    # Mask2Former's channels are queries, whose classes are in another output.
+    has_queries = any(
+        x.ndim == 3 and x.shape[:2] == value.shape[:2] for x in model.outputs.values()
+    )
+    is_map = value.ndim == 4 and min(value.shape[1:]) > 1 and not has_queries
     return is_map and (value.shape[1] == len(model.labels) or bool(_NAME.search(name)))
 
 

@@ -55,6 +55,7 @@ ROWS = np.concatenate([yolo(1)[:, :300], np.ones((1, 300, 1), "f")], 2)
         ({"out": normal(1, 21, 8, 8), "aux": normal(1, 21, 8, 8)}, {"classes": 21}),
         ({"output": np.zeros((1, 8, 8), "i8")}, {"name": "segmentation", "classes": None}),
         ({"output": normal(1, 17, 8, 8)}, {"name": "tensor"}),  # heat maps, or features
+        ({"class_logits": normal(1, 9, 5), "mask_logits": normal(1, 9, 8, 8)}, {"name": "tensor"}),
         ({"output": normal(1, 197, 192)}, {"name": "tensor"}),
         (
             {"logits": NO_OBJECT, "pred_boxes": uniform(1, 100, 4)},
