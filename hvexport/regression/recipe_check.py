@@ -20,9 +20,11 @@ from hvexport.regression.differences import Outputs, changed_versions, differenc
 from hvexport.regression.latency import Speedups, baseline_speedups, latency_differences, speedups
 from hvexport.regression.results import Difference, RecipeResult
 from hvexport.runtime.bundle.folder import Bundle
+from hvexport.runtime.bundle.manifest import Manifest
 from hvexport.runtime.console import Outcome, run_command
 from hvexport.runtime.contention import BUSY
 from hvexport.runtime.errors import CheckFailed, InputError
+from hvexport.runtime.table import accuracy_notes
 
 _NOT_CHECKED = {
     "simulated": "was not run on a GPU: its accuracy is simulated, and its latency unchecked",
@@ -45,13 +47,14 @@ def check_recipe(path: str | os.PathLike[str], update: bool = False) -> RecipeRe
     if old:
         result.versions = changed_versions(old)
     try:
-        new, measured, outputs, busy = _build(recipe, old.tuning if old and not update else {})
-        if busy:
+        new, manifest, outputs = _build(recipe, old.tuning if old and not update else {})
+        measured, result.accuracy = speedups(manifest), accuracy_notes(manifest, manifest.kept)
+        if manifest.busy:
             text = f"{BUSY}, so latency was neither checked nor recorded"
             result.differences.append(Difference("latency", text, fails=False))
 
         def measure_again() -> Speedups:
-            return _build(recipe, new.tuning)[1]
+            return speedups(_build(recipe, new.tuning)[1])
 
         result.speedups = {key: round(speedup.by_rounds, 2) for key, speedup in measured.items()}
         if old:
@@ -76,13 +79,11 @@ def check_recipe(path: str | os.PathLike[str], update: bool = False) -> RecipeRe
     return result
 
 
-def _build(
-    recipe: Recipe, tuning: dict[str, dict[str, Any]]
-) -> tuple[Baseline, Speedups, Outputs, bool]:
+def _build(recipe: Recipe, tuning: dict[str, dict[str, Any]]) -> tuple[Baseline, Manifest, Outputs]:
     with tempfile.TemporaryDirectory(prefix="hvexport-") as folder:
         built = build(recipe.model, Path(folder, "bundle"), **recipe.options, tuning=tuning)
-        bundle, manifest = Bundle(built), built.manifest
-        return describe_bundle(bundle), speedups(manifest), seeded_outputs(bundle), manifest.busy
+        bundle = Bundle(built)
+        return describe_bundle(bundle), built.manifest, seeded_outputs(bundle)
 
 
 def _main(path: str, *flags: str) -> int:

@@ -26,6 +26,8 @@ class RecipeResult:
     versions: dict[str, tuple[str, str]] = field(default_factory=dict)
     """The packages that changed, each with its version in the baseline and now."""
     speedups: dict[str, float] = field(default_factory=dict)
+    accuracy: list[str] = field(default_factory=list)
+    """The task, and each selected candidate's metrics with their limits."""
     wrote: str | None = None
     error: str | None = None
     """Why the recipe could not be checked at all."""
@@ -52,6 +54,7 @@ class RecipeResult:
         if self.versions:
             changes = (f"{name} {old} -> {new}" for name, (old, new) in self.versions.items())
             lines.append(f"packages changed since the baseline: {', '.join(changes)}")
+        lines += self.accuracy
         if self.speedups:
             metrics = (f"{key} {speedup:.2f}x" for key, speedup in self.speedups.items())
             lines.append(f"speed-up over the unoptimized export: {', '.join(metrics)}")

@@ -35,6 +35,9 @@ class Row(HasMetrics):
         default_factory=lambda: dict.fromkeys(metric_columns()), metadata=FLATTENED
     )
     int8_share: float | None = None
+    samples: int | None = None
+    limits: str | None = None
+    """This and `samples` are for JSON and CSV. A table gives them in its notes."""
 
     def show_metrics(self, metrics: Metrics) -> None:
         self.metrics = {name: metrics.get(name) for name in metric_columns()}
@@ -66,17 +69,22 @@ def candidate_row(candidate: Candidate, folder: Path | None) -> Row:
     if candidate.accuracy:
         row.error = candidate.accuracy.error
         row.show_metrics(candidate.accuracy.metrics)
+        row.samples, row.limits = candidate.accuracy.samples, "; ".join(candidate.accuracy.limits)
     if candidate.precision == "int8":
         row.int8_share = candidate.int8_share
     return row
 
 
 def accuracy_notes(manifest: Manifest, candidates: Sequence[Candidate]) -> list[str]:
-    """The task, and the metrics and limits of each selected candidate among `candidates`."""
+    """The task, and the metrics and limits of each selected candidate among `candidates`.
+
+    For a target with no selection, every candidate is listed.
+    """
     task = manifest.task
     notes = [f"task: {task}"]
-    for item in filter(manifest.is_selected, candidates):
-        if (own := item.accuracy) is not None:
+    for item in candidates:
+        is_shown = manifest.is_selected(item) or item.target not in manifest.selected
+        if is_shown and (own := item.accuracy) is not None:
             parts = [*own.limits, task.describe(own.metrics, own.samples)]
             if text := "; ".join(filter(None, parts)):
                 notes.append(f"{item.key}, on {own.samples} inputs: {text}")
