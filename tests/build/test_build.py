@@ -273,5 +273,6 @@ def test_a_dynamic_size_has_integer_kernels_too(build):
     result = build(model, dynamic_size=True, precision="int8", targets=CPU)
     kinds = [node.op_type for node in onnx.load(result.path / "onnxruntime/int8.onnx").graph.node]
     quantized = candidate(result, "onnxruntime/int8").layers
-    assert kinds.count("QLinearConv") == sum(layer.precision == "int8" for layer in quantized) > 0
+    assert kinds.count("QLinearConv") == kinds.count("MatMulIntegerToFloat") == 1
+    assert sum(layer.precision == "int8" for layer in quantized) == 2
     assert hvexport.load(result)(np.zeros((1, 3, 20, 50), np.float32)).shape == (1, 8, 16, 46)

@@ -55,6 +55,7 @@ def test_a_segmenter(build, data, tmp_path):
     result = build(scenes.Segmenter(), labels=scenes.NAMES, precision="int8")
     accuracy, (file, (mask, _)) = int8(result).accuracy, next(iter(data[1].items()))
     assert accuracy.samples == 10 and accuracy.agreement > 0.99 and accuracy.miou > 0.9
+    assert "the metrics are from only 10 of your images" in str(result)
     assert accuracy.reference_miou == result.manifest.reference.metrics["miou"]
     assert re.search(
         r"on 10 inputs: pixel agreement .*mIoU loss .*at most 1\).* in output", str(result)

@@ -307,7 +307,7 @@ class _Matcher:
     def _shape(self, value: ir.Value) -> tuple[int, ...]:
         sizes = dims(value)
         if sizes is None:
-            raise UnsupportedError(f"the size of {value.name} is dynamic")
+            raise UnsupportedError(f"the dynamic size of {value.name}")
         if not 0 < prod(one_sample(sizes)) <= _MOST_ELEMENTS:
             raise UnsupportedError(f"{value.name} is empty, or has over {_MOST_ELEMENTS:,} values")
         return one_sample(sizes)

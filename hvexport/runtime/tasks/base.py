@@ -17,6 +17,7 @@ from hvexport.runtime.tasks.results import Result
 from hvexport.runtime.tensor_spec import Array, Feeds
 
 _SAMPLES_TO_RECOGNISE = 8
+_FEW_SAMPLES = 30
 
 
 class Column(NamedTuple):
@@ -204,7 +205,9 @@ class Task:
 
     def sample_size_warning(self, metrics: Metrics, samples: int, budget: Budget) -> str | None:
         """A warning if there are too few samples to check the limits."""
-        return None
+        if metrics.get("agreement") is None or samples >= _FEW_SAMPLES:
+            return None
+        return f"the metrics are from only {samples} of your images: give {_FEW_SAMPLES} or more"
 
     def decode(self, outputs: Feeds, request: Request) -> Result:
         """The result for one image of a batch, in that image's own pixels."""

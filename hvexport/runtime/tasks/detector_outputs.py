@@ -23,6 +23,7 @@ from hvexport.runtime.tensor_spec import Array, Feeds
 _MOST_QUERIES = 1000  # more boxes than this come from a dense head, which needs NMS
 _MOST_OBJECTS, _MOST_BEFORE_NMS, _LOWEST_SCORE = 300, 3000, 0.001
 _NMS_IOU = 0.6
+_NOTHING_FOUND = -2.0
 _BOXES_TO_TELL_CORNERS = 50
 _LARGEST_FRACTION = 2.0  # a larger coordinate is in pixels
 
@@ -147,8 +148,9 @@ def _queries(model: ModelDescription, floats: Feeds) -> DetectorOutputs | None:
         return None
     boxes, name = min(pairs, key=lambda pair: (batched.index(pair[0]), "logits" not in pair[1]))
     scores, width = floats[name], floats[name].shape[2]
-    # On noise, a detector with a "no object" class mostly chooses it.
-    chooses_last = width > 1 and (scores.argmax(2) == width - 1).mean() > 0.5
+    # On noise, a "no object" class leads, whereas a sigmoid's logits are all far below zero.
+    means = scores.mean((0, 1))
+    chooses_last = width > 1 and means.argmax() == width - 1 and means[-1] > _NOTHING_FOUND
     known = width - len(model.labels) if model.labels else None
     activation: Literal["none", "sigmoid", "softmax"] = "sigmoid"
     if is_probability(scores):

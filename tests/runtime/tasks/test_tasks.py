@@ -62,6 +62,10 @@ ROWS = np.concatenate([yolo(1)[:, :300], np.ones((1, 300, 1), "f")], 2)
             {"activation": "softmax", "classes": 91, "box_format": "cxcywh", "nms_iou": None},
         ),
         ({"a": uniform(1, 300, 4), "b": normal(1, 300, 80)}, {"activation": "sigmoid"}),
+        (
+            {"a": uniform(1, 9, 4), "b": normal(1, 9, 2) - np.array([8, 5])},
+            {"activation": "sigmoid"},
+        ),
         ({"output": yolo(80).swapaxes(1, 2)}, {"classes": 80, "objectness": False}),
         ({"output": yolo(81)}, {"classes": 80, "objectness": True, "normalized": False}),
         ({"output": ROWS}, {"layout": "rows"}),
