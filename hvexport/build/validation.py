@@ -106,7 +106,9 @@ def validate(
     for item in results.values():
         if item.target in faulty and not is_required(TARGETS[item.target], lowering.options):
             item.rejected = item.rejected or f"{item.target}/fp32 failed"
-    int8 = {key: own.differences for key, own in comparisons.items() if key.endswith("/int8")}
+    int8 = {
+        key: own.differences for key, own in comparisons.items() if results[key].precision == "int8"
+    }
     worst = draw_worst_images(int8, runs, reference, source, datasets)
     return Validated(list(results.values()), notes, worst)
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 import hvexport
 from hvexport.runtime.formats import ONNX_METADATA_VERSION
+from hvexport.runtime.tasks.base import Task
 from hvexport.sources import onnx_file as keys
 from hvexport.sources.source import Source
 
@@ -24,8 +25,10 @@ def describe(model: ir.Model, source: Source) -> None:
     )
     if source.preprocessing is not None:
         model.metadata_props[keys.PREPROCESSING] = json.dumps(source.preprocessing.to_json())
-    if source.task.doubt is None:  # a guess is made again, and shown as one
-        stated = {"name": source.task.name, "settings": source.task.decoding}
+    # A guess, or the default for outputs that showed no task, is made again for the file.
+    is_default = type(source.task) is Task and not source.options.task
+    if source.task.doubt is None and not is_default:
+        stated = {"name": source.task.name, "settings": source.task.setting_values}
         model.metadata_props[keys.TASK] = json.dumps(stated)
     if source.labels is not None:
         model.metadata_props[keys.LABELS] = json.dumps(source.labels)

@@ -36,18 +36,17 @@ def source_task(
     for name, value in model.outputs.items():
         if np.isnan(value).any():  # nothing could be verified
             raise InputError(f"the model's own {name} holds NaN: check its weights and input size")
+    is_overridden = options.task not in (None, stated.name)
     # What the source says may be of an output that --keep-output drops.
-    if options.task not in (None, stated.name) or (options.keep_outputs and not options.task):
-        stated = stated if _still_fits(model, stated, options) else StatedTask()
+    if is_overridden or (options.keep_outputs and not _fits(model, stated)):
+        stated = StatedTask()
     settings = stated.settings | options.task_args
     task = choose_task(replace(model, settings=settings), options.task or stated.name)
     metric = options.metric
     return task.with_metric(import_metric(metric, cleanup) if isinstance(metric, str) else metric)
 
 
-def _still_fits(model: ModelDescription, stated: StatedTask, options: ModelOptions) -> bool:
-    if options.task:
-        return False
+def _fits(model: ModelDescription, stated: StatedTask) -> bool:
     try:
         choose_task(replace(model, settings=stated.settings), stated.name)
     except InputError:

@@ -131,8 +131,8 @@ class Task:
         return cls()
 
     @property
-    def decoding(self) -> dict[str, Any]:
-        """Its settings, with which it can be chosen again for the exported model."""
+    def setting_values(self) -> dict[str, Any]:
+        """With these, the same task can be chosen again for the exported model."""
         return {name: getattr(self, name) for name in self.settings}
 
     @property

@@ -25,7 +25,8 @@ def at_least(
 def loss_within(what: str, loss: float, most: float, *, excused: bool = False) -> Limit:
     """For the fall of a metric from the reference's, which is shown in percentage points."""
     failure = f"{what} falls {100 * loss:.2f} points, over {100 * most:g}"
-    summary = f"{what} loss {100 * loss:.1f} points (at most {100 * most:g})"
+    points = round(100 * loss, 1) + 0.0  # adding zero turns -0.0 into 0.0
+    summary = f"{what} loss {points} points (at most {100 * most:g})"
     return Limit(summary, _share(loss, most), None if loss <= most or excused else failure)
 
 
