@@ -105,7 +105,9 @@ class Detection(DetectorOutputs, Task):
         for pair in zip(self.objects(got), self.objects(expected), strict=True):
             _, columns, ious = matched = match(*pair)
             moved = float(((1 - ious) * pair[1].scores[columns] ** 2).sum())
-            found.append(_unmatched_weight(pair, matched) + moved)
+            # A plain sum would always pick the most crowded images.
+            crowd = 1 + float(pair[1].scores.sum())
+            found.append((_unmatched_weight(pair, matched) + moved) / crowd)
         return found
 
     def describe(self, metrics: Metrics, samples: int) -> str | None:

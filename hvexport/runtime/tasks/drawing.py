@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _GOLDEN_RATIO = 0.618034  # as a step in hue, it keeps neighbouring classes far apart
-_LEGEND_ROWS = 8
+_MOST_LABELS = 10  # more would cover the picture
 
 
 def copy_of(image: ImageSource) -> "Image":
@@ -26,12 +26,13 @@ def with_boxes(image: ImageSource, boxes: Array, class_ids: Array, texts: Sequen
 
     canvas = copy_of(image)
     line, pen = max(1, max(canvas.size) // 300), ImageDraw.Draw(canvas)
+    inside = np.clip(boxes, 0, np.tile(canvas.size, 2) - 1).tolist()
     # In reverse, so that the most confident is on top.
-    for box, class_id, text in reversed(list(zip(boxes, class_ids, texts, strict=True))):
-        left, top, right, bottom = np.clip(box, 0, np.tile(canvas.size, 2) - 1).tolist()
-        corners = (left, top, max(left, right), max(top, bottom))
-        pen.rectangle(corners, outline=_colour(class_id), width=line)
-        _write(canvas, (left, top), text, _colour(class_id))
+    drawn = list(zip(inside, map(_colour, class_ids), texts, strict=True))[::-1]
+    for (left, top, right, bottom), colour, _ in drawn:
+        pen.rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=line)
+    for (left, top, _, _), colour, text in drawn[-_MOST_LABELS:]:
+        _write(canvas, (left, top), text, colour)
     return canvas
 
 
@@ -41,7 +42,7 @@ def with_mask(image: ImageSource, mask: Array, class_ids: Array, labels: Sequenc
     colours = Image.fromarray(_palette(int(mask.max()) + 1)[mask])
     grey = decode_image(image, "L").convert("RGB")  # so that the colours match the legend
     canvas, top = Image.blend(grey, colours, 0.5), 0.0
-    for class_id, label in zip(class_ids[:_LEGEND_ROWS], labels, strict=False):
+    for class_id, label in zip(class_ids[:_MOST_LABELS], labels, strict=False):
         top = _write(canvas, (0, top), label, _colour(class_id))
     return canvas
 

@@ -98,7 +98,10 @@ class Boxes(Result):
 
     def rows(self, top: int) -> list[tuple[str, str]]:
         return [
-            (f"{item.score:.1%}", f"{item.label} at {', '.join(f'{v:.0f}' for v in item.box)}")
+            (
+                f"{item.score:.1%}",
+                f"{item.label} at {', '.join(f'{max(v, 0):.0f}' for v in item.box)}",
+            )
             for item in self._detected()
         ] or [("", "nothing detected")]
 
