@@ -82,6 +82,7 @@ def _compile(
     candidate.files = [file.relative_to(staging.folder).as_posix() for file in compiled.files]
     candidate.roles = list(compiled.files.values())
     candidate.settings = candidate.settings if compiled.settings is None else compiled.settings
+    candidate.kernel_counts = compiled.kernel_counts
     candidate.checked = "run" if compiled.can_run_here else "simulated"
     return CandidateResults([candidate], notes + compiled.notes)
 

@@ -84,8 +84,9 @@ class Tuner:
         )
         if changes := [{name: value} for name in names for value in parameters[name][1:]]:
             log.info("tuning %s/%s", target.name, precision)
+            search = self._fastest if target.can_be_timed() else self._cheapest
             try:
-                variant = self._fastest(variant, changes)
+                variant = search(variant, changes)
             except _BusyError:
                 self.notes.append(f"{BUSY}, so {target.name}/{precision} was not tuned")
         return self._within_budget(variant)
@@ -104,6 +105,27 @@ class Tuner:
                 best = other
             del other
         return best.variant if best else first
+
+    def _cheapest(self, first: Variant, changes: list[dict[str, Any]]) -> Variant:
+        """Keeps each change that lowers the target's estimated cost."""
+        best, least, seen = first, self._cost(first), {first.model.digest()}
+        if least is None:
+            return first
+        for change in changes:
+            other = self._lowering.variant(first.target, first.precision, {**best.config, **change})
+            if other is None or (digest := other.model.digest()) in seen:
+                continue
+            seen.add(digest)
+            if (cost := self._cost(other)) is not None and cost < least:
+                best, least = other, cost
+        return best
+
+    def _cost(self, variant: Variant) -> float | None:
+        try:
+            return variant.target.estimated_cost(variant.model, self._options)
+        except SessionError as error:
+            log.info("%s does not compile: %s", dict(variant.config), error)
+            return math.inf
 
     def _open_new(self, variant: Variant | None, seen: set[tuple[str, str]]) -> _OpenVariant | None:
         """None for a variant that fails, or that is the same as an earlier one."""
@@ -157,9 +179,10 @@ class Tuner:
             variant = safer
 
     def _open(self, variant: Variant, timed: bool) -> Session:
-        return variant.target.open_for_tuning(
-            variant.model, self._options.threads, variant.settings, timed
-        )
+        target, model, settings = variant.target, variant.model, variant.settings
+        if timed:
+            return target.open_for_timing(model, self._options, settings)
+        return target.open_for_tuning(model, self._options.threads, settings, timed=False)
 
     def _budget_used(self, variant: Variant, session: Session, images: int) -> tuple[float, float]:
         """The fractions of the error limit, and of the task's limits, that a variant uses."""

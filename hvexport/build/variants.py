@@ -1,5 +1,6 @@
 """Making the graph for a target, a precision and a tuning config, with no timing involved."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -59,7 +60,7 @@ class Lowering:
     options: BuildOptions
     scratch: Path
     calibration: Calibration | None = None
-    _peaks: dict[tuple[str, int | None], dict[str, float]] = field(default_factory=dict)
+    _peaks: dict[Hashable, dict[str, float]] = field(default_factory=dict)
 
     def with_calibration(self, calibration: Calibration) -> Lowering:
         return Lowering(self.portable, self.datasets, self.options, self.scratch, calibration)
@@ -84,16 +85,24 @@ class Lowering:
         """None if this fallback level leaves no layer in that precision."""
         if config.get(GRAPH) != UNOPTIMIZED:
             variant = self._make(target, precision, config, fallback_level)
-        elif isinstance(self.unoptimized, TemporaryModel):
-            variant = Variant(target, precision, config, 0, self.unoptimized)
-        else:
+        elif not isinstance(self.unoptimized, TemporaryModel):
             variant = None
+        elif precision in target.half_in_graph:
+            variant = self._make(target, precision, config, fallback_level, self.unoptimized)
+        else:
+            variant = Variant(target, precision, config, 0, self.unoptimized)
         release_memory()
         return variant
 
     def _make(
-        self, target: Target, precision: str, config: TuningConfig, level: int
+        self,
+        target: Target,
+        precision: str,
+        config: TuningConfig,
+        level: int,
+        start: TemporaryModel | None = None,
     ) -> Variant | None:
+        """In a float precision, `start` replaces the portable graph."""
         assignment, integers = None, dict[str, Integers]()
         if precision == "int8":
             assert self.calibration is not None
@@ -113,13 +122,13 @@ class Lowering:
         elif level >= (len(LIMITS) if precision in target.half_in_graph else 1):
             return None
         else:
-            model = self.portable.model.clone()
+            model = start.load() if start else self.portable.model.clone()
         if config.get(GRAPH, "lowered") == "lowered":
             target.lower(model, config, integers)
         floats, in_fp32 = config.get("floats", precision), set[str | None]()
         if precision in target.half_in_graph:
             # Only in INT8 does the fallback level change the graph that is converted.
-            graph = (target.name, level if assignment else None)
+            graph = (target.name, *config.items(), level if assignment else None)
             floats, in_fp32 = "fp16", self._to_half(model, graph, level)
         records = (
             [] if precision in ("fp32", "bf16") else self._records(assignment, floats, in_fp32)
@@ -130,9 +139,7 @@ class Lowering:
         saved = TemporaryModel(model, self.scratch)
         return Variant(target, precision, config, level, saved, share, records, count)
 
-    def _to_half(
-        self, model: ir.Model, graph: tuple[str, int | None], level: int
-    ) -> set[str | None]:
+    def _to_half(self, model: ir.Model, graph: Hashable, level: int) -> set[str | None]:
         """Converts to FP16, and returns the layers that stay in FP32."""
         infer_shapes(model)
         # In a trained model, real images may give far larger activations than synthetic ones.
@@ -152,12 +159,18 @@ class Lowering:
         model = self.calibration.model if assignment and self.calibration else self.portable.model
         for layer in layers(model.graph):
             key = point_of.get(layer.key, "")
-            precision = "fp32" if layer.key in in_fp32 or floats == "int8" else floats
+            overflows = not in_fp32.isdisjoint([layer.key, *_unoptimized_keys(layer.key)])
+            precision = "fp32" if overflows or floats == "int8" else floats
             if assignment and key in assignment.encodings:
                 precision = "int8"
             error = assignment.errors.get(key) if assignment else None
             records.append(LayerRecord(_module(layer.node, layer.key), precision, error))
         return records
+
+
+def _unoptimized_keys(key: str) -> list[str]:
+    """The layers that a rewrite split or merged to make this one."""
+    return [part.partition("[")[0] for part in key.split("+")]
 
 
 def _module(node: ir.Node, key: str) -> str:

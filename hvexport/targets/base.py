@@ -18,6 +18,7 @@ from hvexport.quantize.plan import Integers
 from hvexport.runtime.backends.base import MODEL, ModelFile, with_role
 from hvexport.runtime.backends.registry import REFERENCE_RUNTIME, open_session
 from hvexport.runtime.backends.session import Session
+from hvexport.runtime.bundle.manifest import KernelCounts
 
 TuningConfig = Mapping[str, Any]
 """A value for each of a target's tuning parameters. It is JSON, and determines the files built."""
@@ -35,6 +36,7 @@ class Compiled:
     """Runtime settings that replace those from `Target.settings`."""
     can_run_here: bool = True
     notes: list[str] = field(default_factory=list)
+    kernel_counts: KernelCounts | None = None
 
 
 class Target(ABC):
@@ -103,6 +105,22 @@ class Target(ABC):
         self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any], timed: bool
     ) -> Session:
         return open_session(self.name, model.path, threads=threads, settings=settings, timed=timed)
+
+    def can_be_timed(self) -> bool:
+        """Whether this machine can time it. If not, the tuner compares `estimated_cost`."""
+        return True
+
+    def open_for_timing(
+        self, model: TemporaryModel, options: BuildOptions, settings: Mapping[str, Any]
+    ) -> Session:
+        return self.open_for_tuning(model, options.threads, settings, timed=True)
+
+    def estimated_cost(self, model: TemporaryModel, options: BuildOptions) -> float | None:
+        """A number that grows with the latency, or None if this machine cannot tell.
+
+        Raises `SessionError` if the runtime rejects the graph.
+        """
+        return None
 
     def simulate(self, files: Sequence[ModelFile], threads: int | None) -> Session:
         """Simulates the compiled files on the CPU, for when this machine cannot run them."""

@@ -64,6 +64,19 @@ class LayerRecord:
     error: float | None = None
 
 
+@dataclass(frozen=True)
+class KernelCounts:
+    """What the runtime's compiler made of a graph, read from its kernel plan."""
+
+    kernels: int
+    fused_attentions: int
+    attentions: int
+
+    def __str__(self) -> str:
+        fused = f", {self.fused_attentions} of {self.attentions} attentions fused"
+        return f"{self.kernels} kernels" + fused * bool(self.attentions)
+
+
 @dataclass
 class Candidate:
     """One way to run the model on one target, where its `name` is unique.
@@ -90,6 +103,7 @@ class Candidate:
     roles: list[str] = field(default_factory=list)
     role: Literal["deployable", "unoptimized"] = "deployable"
     """An unoptimized export is built and timed only for comparison."""
+    kernel_counts: KernelCounts | None = None
 
     @property
     def key(self) -> str:
