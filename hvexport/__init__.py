@@ -17,6 +17,7 @@ _HOMES: dict[str, str] = {
     "predict": "data.commands",
     "doctor": "runtime.doctor",
     "write_report": "report.write",
+    "package": "package.api",
     "create_model": "sources.reference",
     "export_onnx": "export.api",
     "build": "build.pipeline",
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from hvexport.build.pipeline import build
     from hvexport.data.commands import predict, verify
     from hvexport.export.api import export_onnx
+    from hvexport.package.api import package
     from hvexport.regression.api import check
     from hvexport.report.write import write_report
     from hvexport.runtime.bench.selection import bench
@@ -45,6 +47,7 @@ __all__ = [
     "doctor",
     "export_onnx",
     "load",
+    "package",
     "predict",
     "verify",
     "write_report",

@@ -13,7 +13,8 @@ from PIL import Image
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("runtime", "data", "report", "options", "zoo", "sources", "graph", "rewrites", "capture"),
-    *("quantize", "kernels", "targets", "export", "build", "regression", "testing", "cli"),
+    *("quantize", "kernels", "targets", "export", "build", "package", "regression"),
+    *("testing", "cli"),
 ]
 SOURCE = {file.relative_to(ROOT / "hvexport"): file for file in ROOT.glob("hvexport/**/*.py")}
 

@@ -1,14 +1,12 @@
 """Writes a bundle in a staging folder beside its destination, then swaps the two folders."""
 
-import ctypes
 import os
-import shutil
-import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from hvexport.export.replacement import carry_over_users_files, check_replaceable, move_into_place
 from hvexport.export.workspace import ASIDE, workspace
 from hvexport.runtime.bundle import folder as layout
 from hvexport.runtime.bundle.folder import Bundle, Sample
@@ -19,7 +17,6 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BUNDLE_FORMAT
 
 _GIT_ATTRIBUTES = "# These files are hashed, so Git must not change their line endings.\n* -text\n"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class Staging:
@@ -53,14 +50,10 @@ class Staging:
         layout.write_manifest(manifest, self.folder)
         Bundle(self.folder)  # never replace a bundle with one that does not read back
         record_as_built_here(manifest)
-        if self.destination.exists():
-            self._carry_over_users_files()
+        carry_over_users_files(self.destination, self.folder, _our_files(self.destination))
         if not (attributes := self.folder / ".gitattributes").exists():
             attributes.write_text(_GIT_ATTRIBUTES)
-        if self.destination.exists():
-            self._swap()
-        else:
-            self.folder.rename(self.destination)
+        move_into_place(self.folder, self.destination, self._aside)
         return Bundle(self.destination)
 
     def _keep_only(self, names: set[str]) -> None:
@@ -73,33 +66,6 @@ class Staging:
                     os.fsync(file.fileno())
             else:
                 path.unlink()
-
-    def _carry_over_users_files(self) -> None:
-        ours = {self.destination / name for name in _our_files(self.destination)}
-        our_folders = {path.parent for path in ours}
-        for path in sorted(self.destination.rglob("*")):
-            copy = self.folder / path.relative_to(self.destination)
-            if path.is_dir() and not path.is_symlink():
-                if path not in our_folders:
-                    copy.mkdir(parents=True, exist_ok=True)
-                    shutil.copymode(path, copy)
-            elif path not in ours:
-                if copy.exists():
-                    raise InputError(
-                        f"{path} was not written by hvexport, and is in the way: move it"
-                    )
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(path, copy, follow_symlinks=False)
-        shutil.copymode(self.destination, self.folder)
-
-    def _swap(self) -> None:
-        if sys.platform == "linux":
-            new, old = os.fsencode(self.folder), os.fsencode(self.destination)
-            if ctypes.CDLL(None).renameat2(_AT_FDCWD, new, _AT_FDCWD, old, _RENAME_EXCHANGE) == 0:
-                return
-        # No atomic exchange here. If this swap is interrupted, the next build undoes it.
-        self.destination.rename(self._aside)
-        self.folder.rename(self.destination)
 
 
 @contextmanager
@@ -117,13 +83,7 @@ def stage_bundle(destination: str | os.PathLike[str]) -> Iterator[Staging]:
 
 def check_destination(destination: Path) -> None:
     destination = destination.resolve()
-    if destination.is_file():
-        raise InputError(f"{destination} is a file, and a bundle is a folder: choose another -o")
-    if os.path.ismount(destination) or Path.cwd().is_relative_to(destination):
-        raise InputError(
-            f"{destination} is in use as a working folder or mount point, and a bundle is "
-            f"replaced whole: name a new folder, such as -o {destination / 'bundle'}"
-        )
+    check_replaceable(destination, "bundle")
     _our_files(destination)
 
 

@@ -24,6 +24,7 @@ COMMANDS: dict[str, str] = {
     "verify": "bundles:verify",
     "bench": "bundles:bench",
     "predict": "bundles:predict",
+    "package": "bundles:package",
     "report": "bundles:report",
     "check": "check:check",
     "doctor": "info:doctor",

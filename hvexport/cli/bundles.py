@@ -22,6 +22,10 @@ Targets = Annotated[
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help=flags.DEVICE)]
 Provider = Annotated[str | None, typer.Option(metavar="NAME", help=flags.PROVIDER)]
+CandidateName = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A candidate or a precision. Default: the selected one."),
+]
 Trust = Annotated[bool, typer.Option("--trust", help=flags.TRUST)]
 
 
@@ -120,10 +124,7 @@ def predict(
             autocompletion=lambda: list(BACKENDS),
         ),
     ] = None,
-    candidate: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="A candidate or a precision. Default: the selected one."),
-    ] = None,
+    candidate: CandidateName = None,
     threads: Threads = None,
     device: Annotated[
         str | None,
@@ -145,6 +146,44 @@ def predict(
         trust=trust,
     )
     return Outcome(result, [str(result)])
+
+
+def package(
+    bundle: Folder,
+    format: Annotated[
+        str,
+        typer.Option(
+            metavar="cpp|triton|ovms",
+            help="A CMake project, or a model repository for Triton or OpenVINO Model Server.",
+            autocompletion=lambda: ["cpp", "triton", "ovms"],
+        ),
+    ] = "cpp",
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="Default: BUNDLE-FORMAT."),
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="T",
+            help="Default: for cpp the fastest that runs here, and for a server its usual one.",
+            autocompletion=lambda: list(BACKENDS),
+        ),
+    ] = None,
+    candidate: CandidateName = None,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name", metavar="NAME", help="The C++ namespace, or the model's name in the server."
+        ),
+    ] = None,
+    trust: Trust = False,
+) -> Outcome:
+    """Write one candidate as a C++ project or a model repository."""
+    result = hvexport.package(
+        bundle, output, format, target=target, candidate=candidate, name=name, trust=trust
+    )
+    return Outcome(result, result.parts())
 
 
 def report(

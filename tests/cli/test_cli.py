@@ -37,13 +37,14 @@ def test_quick_commands_import_nothing_heavy(argument, shown):
     assert not done.modules & {"numpy", "torch", "onnx", "rich", "jinja2"}
 
 
-@pytest.mark.parametrize("command", ["verify", "bench", "predict", "report", "doctor"])
+@pytest.mark.parametrize("command", ["verify", "bench", "predict", "package", "report", "doctor"])
 def test_commands_print_json_and_never_import_torch(tmp_path, command):
     bundle, images = write_bundle(tmp_path / "bundle"), write_images(tmp_path / "photos", 12)
     arguments = {
         "verify": [bundle, "--val", images],
         "bench": [bundle, "--target=openvino", "--seconds=0", "--threads=1,2"],
         "predict": [bundle, images / "red/0.png"],
+        "package": [bundle, "-o", tmp_path / "project"],
         "report": [bundle, "-o", tmp_path / "report.html"],
         "doctor": [],
     }
@@ -63,7 +64,7 @@ def test_commands_print_json_and_never_import_torch(tmp_path, command):
         ("build net.onnx --precision fp", ["fp32", "fp16"]),
         *(
             (f"{command} x --target o", ["onnxruntime", "openvino"])
-            for command in ("onnx", "build", "verify", "bench", "predict")
+            for command in ("onnx", "build", "verify", "bench", "predict", "package")
         ),
     ],
 )

@@ -1,0 +1,1 @@
+"""`package`: one candidate of a bundle, as a C++ project or a model repository."""
