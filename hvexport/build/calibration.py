@@ -17,6 +17,7 @@ from hvexport.runtime.bundle.folder import TABLE
 from hvexport.runtime.bundle.manifest import Candidate
 from hvexport.runtime.progress import log, track
 from hvexport.sources.source import Source
+from hvexport.targets.registry import target_of
 
 _PROBES = {"normal": 4, "high": 16}
 # Sensitivity ranking runs the model once per quantization point and probe input, so large models
@@ -73,7 +74,11 @@ def save_table(
     staging: Staging,
 ) -> None:
     """Writes a new table if real images were calibrated on, or else copies the one given."""
-    levels = {c.target: c.tuning[FALLBACK_LEVEL] for c in candidates if c.precision == "int8"}
+    levels = {
+        item.target + target_of(item).suffix: item.tuning[FALLBACK_LEVEL]
+        for item in candidates
+        if item.precision == "int8"
+    }
     if calibration and levels and source.trained and datasets.calibration_is_real:
         calibration.fallback_levels = levels
         probe = _probe(calibration, source)

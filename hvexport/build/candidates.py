@@ -53,8 +53,9 @@ def make_candidates(
     made, tuner, options = CandidateResults(), Tuner(lowering, recorded), lowering.options
     for request in requests:
         if variant := tuner.choose(request):
-            made += _compile(request.precision, variant, options, input_format, staging)
-        elif request.precision in options.named_precisions:
+            name = request.precision + request.target.suffix
+            made += _compile(name, variant, options, input_format, staging)
+        elif request.precision in options.named_precisions and not request.target.suffix:
             name = lowering.portable.source.name
             raise InputError(f"{name} has no layer large enough for {request.precision}")
     return made + CandidateResults(notes=tuner.notes)

@@ -10,7 +10,7 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.tasks.budget import PRECISIONS
 from hvexport.sources.source import Source
 from hvexport.targets.base import Target
-from hvexport.targets.registry import TARGETS
+from hvexport.targets.registry import PLUGINS, TARGETS
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ def plan_candidates(source: Source, datasets: Datasets, options: BuildOptions) -
     if "int8" in named and not can_quantize:
         raise InputError("INT8 for trained weights needs images: give --calibration FOLDER")
     defaults = [name for name, target in TARGETS.items() if target.is_default]
-    for target in (TARGETS[name] for name in options.targets or defaults):
+    targets = [TARGETS[name] for name in options.targets or defaults]
+    for target in targets + _plugins(targets, options):
         try:
             target.require_machine()
         except InputError as error:
@@ -62,8 +63,8 @@ def plan_candidates(source: Source, datasets: Datasets, options: BuildOptions) -
             continue
         listed = [precision for precision in named if precision in target.precisions]
         if named and not listed:
-            lack = f"{target.name} has no {', '.join(named)}"
-            if options.asks_for(target.name):
+            lack = f"{target.name}{target.suffix} has no {', '.join(named)}"
+            if options.asks_for(target.name + target.suffix):
                 raise InputError(f"{lack}: it takes {', '.join(target.precisions)}")
             plan.notes.append(f"{lack}: left out")
             continue
@@ -83,13 +84,20 @@ def covered_targets(plan: Plan, model: ir.Model, options: BuildOptions) -> Plan:
         if (gap := target.not_covered(model)) is None:
             covered.precisions[target] = precisions
         else:
-            reason = f"{target.name} does not cover {gap}"
+            reason = f"{target.name}{target.suffix} does not cover {gap}"
             covered.notes.append(_leave_out(target, reason, options))
     return covered
 
 
 def is_required(target: Target, options: BuildOptions) -> bool:
-    return not target.is_optional or options.asks_for(target.name)
+    return not target.is_optional or options.asks_for(target.name + target.suffix)
+
+
+def _plugins(targets: list[Target], options: BuildOptions) -> list[Target]:
+    found = [PLUGINS[target.name] for target in targets if target.name in PLUGINS]
+    if options.plugins and not found:
+        raise InputError(f"--plugins is for {' and '.join(PLUGINS)}: add one of them with --target")
+    return found if options.plugins else []
 
 
 def _leave_out(target: Target, reason: str, options: BuildOptions) -> str:

@@ -8,7 +8,7 @@ from hvexport.targets.registry import TARGETS
 def select_candidates(manifest: Manifest, options: BuildOptions) -> None:
     for target in manifest.targets:
         kept = [item for item in manifest.kept if item.target == target]
-        eligible = [item for item in kept if item.name in options.named_precisions] or kept
+        eligible = [item for item in kept if item.precision in options.named_precisions] or kept
         times = {item.name: item.latency.p50_ms for item in eligible if item.latency}
         if len(times) < len(eligible):
             preferred = (item for item in eligible if item.name == TARGETS[target].untimed_choice)
@@ -20,6 +20,6 @@ def select_candidates(manifest: Manifest, options: BuildOptions) -> None:
             best = default_candidate(eligible).name
         else:
             best = min(times, key=times.__getitem__)
-            if not options.named_precisions and best != "int8" and "int8" in times:
+            if not options.named_precisions and not best.startswith("int8") and "int8" in times:
                 manifest.notes.append(f"{target}: INT8 is no faster here, so {best} is selected")
         manifest.selected[target] = Selection(best, manifest.machine, options.threads)

@@ -63,7 +63,7 @@ class Tuner:
         target, precision = request.target, request.precision
         parameters = self._lowering.tuning_parameters(target, precision)
         default = {name: values[0] for name, values in parameters.items()}
-        if (recorded := self._recorded.get(f"{target.name}/{precision}")) is not None:
+        if (recorded := self._recorded.get(target.key(precision))) is not None:
             level = recorded.get(FALLBACK_LEVEL, 0)
             if not isinstance(level, int) or level < 0:
                 raise InputError(
@@ -159,7 +159,11 @@ class Tuner:
         make = partial(self._lowering.variant, variant.target, variant.precision, variant.config)
         if self._source.trained and not self._datasets.calibration_is_real:
             table = self._datasets.table if variant.precision == "int8" else None
-            level = table.fallback_levels.get(variant.target.name, 0) if table else 0
+            level = (
+                table.fallback_levels.get(variant.target.name + variant.target.suffix, 0)
+                if table
+                else 0
+            )
             return (level and make(level)) or variant
         if variant.precision not in ("int8", *variant.target.half_in_graph):
             return variant
@@ -175,7 +179,7 @@ class Tuner:
                 best, least = variant, used
             if used <= _BUDGET_TO_USE or (safer := make(variant.fallback_level + 1)) is None:
                 return best
-            log.info("%s/%s: returning layers to float", variant.target.name, variant.precision)
+            log.info("%s: returning layers to float", variant.target.key(variant.precision))
             variant = safer
 
     def _open(self, variant: Variant, timed: bool) -> Session:

@@ -28,7 +28,7 @@ from hvexport.runtime.tasks.comparison import compare_outputs
 from hvexport.runtime.tasks.validation import compare
 from hvexport.runtime.tensor_spec import Feeds, Run
 from hvexport.runtime.text import as_text
-from hvexport.targets.registry import TARGETS
+from hvexport.targets.registry import TARGETS, target_of
 
 # A reduced precision's error on synthetic inputs varies with the input size, but by less than
 # this factor. More than that is a bug at that size.
@@ -102,10 +102,11 @@ def validate(
         candidate.accuracy = accuracy
         candidate.rejected = "; ".join(accuracy.failures) or None
     # A wrong FP32 result is a fault in the compiled code, which INT8's tolerance could hide.
-    faulty = {item.target for item in results.values() if item.name == "fp32" and item.rejected}
     for item in results.values():
-        if item.target in faulty and not is_required(TARGETS[item.target], lowering.options):
-            item.rejected = item.rejected or f"{item.target}/fp32 failed"
+        target = target_of(item)
+        exact = results[target.key("fp32")]
+        if exact.rejected and not is_required(target, lowering.options):
+            item.rejected = item.rejected or f"{exact.key} failed"
     int8 = {
         key: own.differences for key, own in comparisons.items() if results[key].precision == "int8"
     }

@@ -1,7 +1,9 @@
 """From an ONNX graph to a shared library for each architecture, a weights file and a C header."""
 
+import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,8 @@ import onnx_ir as ir
 
 from hvexport.kernels.emit.functions import Functions
 from hvexport.kernels.emit.instruction_sets import InstructionSet
-from hvexport.kernels.emit.module import emit_kernels, emit_tables
+from hvexport.kernels.emit.module import Plan, emit_kernels
+from hvexport.kernels.emit.tables import emit_tables
 from hvexport.kernels.fuse import fuse
 from hvexport.kernels.layout import Layout
 from hvexport.kernels.link import HOST, link, object_code
@@ -21,12 +24,43 @@ from hvexport.runtime.backends.base import WEIGHTS
 from hvexport.runtime.backends.native.files import HEADER, library_role
 
 
-def plan(model: ir.Model) -> tuple[list[Phase], Layout]:
+@dataclass(frozen=True)
+class Kernels:
+    """The machine code of some programs, which is not yet linked with a host."""
+
+    names: list[str]
+    """One for each program. No other program has it, so any plugins can share a process."""
+    objects: dict[str, list[bytes]]
+    """By architecture."""
+
+
+def plan(model: ir.Model, exact_activations: bool = False) -> Plan:
     """Raises `UnsupportedError` if the graph is not covered."""
     program = match(model)
     fuse(program)
     phases = schedule(program)
-    return phases, Layout(program, phases)
+    functions = Functions(fast=program.is_quantized and not exact_activations)
+    weights = WeightsFile(_description(program, phases))
+    return Plan(phases, Layout(program, phases), weights, functions)
+
+
+def compile_plans(plans: Sequence[Plan], instruction_sets: Sequence[InstructionSet]) -> Kernels:
+    """Also fills each plan's weights file."""
+    if not any(own.layout.program.is_quantized for own in plans):
+        # Those that differ only in their dot product give the same code, so keep the last of them.
+        instruction_sets = list({(i.architecture, i.lanes): i for i in instruction_sets}.values())
+    modules = [emit_kernels(plans, isa) for isa in instruction_sets]
+    content = [modules[0].text, modules[0].variants, *(own.weights.checksum() for own in plans)]
+    digest = hashlib.sha256(repr(content).encode()).hexdigest()[:12]
+    names = [f"FusedRegion{number}_{digest}" for number in range(len(plans))]
+    objects = {}
+    for architecture in dict.fromkeys(isa.architecture for isa in instruction_sets):
+        own = [module for module in modules if module.isa.architecture == architecture]
+        objects[architecture] = [
+            *(object_code(module.text, architecture, module.isa.features) for module in own),
+            object_code(emit_tables(plans, names, own), architecture),
+        ]
+    return Kernels(names, objects)
 
 
 def compile_model(
@@ -36,23 +70,13 @@ def compile_model(
     exact_activations: bool = False,
 ) -> dict[Path, str]:
     """Writes the files, whose names start with `stem`, and returns the role of each."""
-    phases, layout = plan(model)
-    weights = WeightsFile(_description(layout.program, phases))
-    if not layout.program.is_quantized:
-        # Those that differ only in their dot product give the same code, so keep the last of them.
-        instruction_sets = list({(i.architecture, i.lanes): i for i in instruction_sets}.values())
-    functions = Functions(fast=layout.program.is_quantized and not exact_activations)
-    modules = [emit_kernels(phases, layout, isa, weights, functions) for isa in instruction_sets]
-    files = {}
-    for architecture in dict.fromkeys(isa.architecture for isa in instruction_sets):
-        own = [module for module in modules if module.isa.architecture == architecture]
-        objects = [object_code(module.text, architecture, module.isa.features) for module in own]
-        objects.append(object_code(emit_tables(phases, layout, own, weights), architecture))
+    whole, files = plan(model, exact_activations), {}
+    for architecture, objects in compile_plans([whole], instruction_sets).objects.items():
         library = Path(f"{stem}.{architecture}.so")
-        link(objects, architecture, library)
+        link(objects, ("model.c", "pool.c"), architecture, library)
         files[library] = library_role(architecture)
-    weights.write(weights_file := Path(f"{stem}.weights"))
-    (header := Path(f"{stem}.h")).write_text(_header(layout.program))
+    whole.weights.write(weights_file := Path(f"{stem}.weights"))
+    (header := Path(f"{stem}.h")).write_text(_header(whole.layout.program))
     return files | {weights_file: WEIGHTS, header: HEADER}
 
 

@@ -1,9 +1,10 @@
-"""Turns LLVM modules into object files, and links them with the host into a shared library."""
+"""Turns LLVM modules into object files, and links them with a host into a library."""
 
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from hvexport.runtime.backends.session import SessionError
 HOST = Path(__file__).with_name("host")
 _PROCESSORS = {"x86-64": "x86_64", "aarch64": "aarch64"}
 _OLDEST_GLIBC = "2.17"
+_SHARED_SOURCES = ("cpu.c", "instance.c", "jobs.c")
 
 
-@lru_cache(maxsize=8)  # a build compiles the same kernels to tune them and to save them
+@lru_cache(maxsize=16)  # a build compiles the same kernels to tune, to save and for plugins
 def object_code(text: str, architecture: str, features: str = "") -> bytes:
     import llvmlite.binding as llvm  # it is installed only on Linux
 
@@ -41,20 +43,45 @@ def object_code(text: str, architecture: str, features: str = "") -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def link(objects: Sequence[bytes], architecture: str, library: Path) -> None:
+def link(objects: Sequence[bytes], host: Sequence[str], architecture: str, library: Path) -> None:
+    """`host` names the C files that are needed besides those that every host shares."""
+    with _folder_of(objects) as folder:
+        flags = ("-shared", "-Wl,-z,defs", f"-Wl,-soname,{library.name}", "-o", "library.so")
+        _zig(folder, *_compiler(architecture), *flags, *_sources(host), *_object_files(folder))
+        library.write_bytes((folder / "library.so").read_bytes())
+
+
+def archive(objects: Sequence[bytes], host: Sequence[str], architecture: str, path: Path) -> None:
+    """As `link`, but writes a static library, which another compiler links."""
+    with _folder_of(objects) as folder:
+        _zig(folder, *_compiler(architecture), "-c", *_sources(host))
+        _zig(folder, "ar", "rcsD", "library.a", *_object_files(folder))
+        path.write_bytes((folder / "library.a").read_bytes())
+
+
+@contextmanager
+def _folder_of(objects: Sequence[bytes]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="hvexport-") as folder:
-        names = [f"{number}.o" for number in range(len(objects))]
-        for name, content in zip(names, objects, strict=True):
-            Path(folder, name).write_bytes(content)
-        command = [
-            *(sys.executable, "-m", "ziglang", "cc"),
-            *("-target", f"{_PROCESSORS[architecture]}-linux-gnu.{_OLDEST_GLIBC}"),
-            *("-O2", "-g0", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
-            *("-Wl,-z,defs", f"-Wl,-soname,{library.name}", "-o", "library.so"),
-            *sorted(map(str, HOST.glob("*.c"))),
-            *names,
-        ]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise SessionError(f"the kernels could not be linked: {done.stderr.strip()[-600:]}")
-        library.write_bytes(Path(folder, "library.so").read_bytes())
+        for number, content in enumerate(objects):
+            Path(folder, f"{number}.o").write_bytes(content)
+        yield Path(folder)
+
+
+def _object_files(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.glob("*.o"))
+
+
+def _sources(host: Sequence[str]) -> list[str]:
+    return [str(HOST / name) for name in (*host, *_SHARED_SOURCES)]
+
+
+def _compiler(architecture: str) -> list[str]:
+    target = f"{_PROCESSORS[architecture]}-linux-gnu.{_OLDEST_GLIBC}"
+    return ["cc", "-target", target, "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-pthread"]
+
+
+def _zig(folder: Path, *arguments: str) -> None:
+    command = [sys.executable, "-m", "ziglang", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise SessionError(f"the kernels could not be linked: {done.stderr.strip()[-600:]}")

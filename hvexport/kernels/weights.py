@@ -32,8 +32,11 @@ class WeightsFile:
         return self._offsets[key]
 
     def checksum(self) -> int:
-        """As `host/model.c` computes it: the sum of each 64-bit word n times 2 n + 1."""
+        """As `host/instance.c` computes it: the sum of each 64-bit word n times 2 n + 1."""
         return sum(self._weighted_sums()) % (1 << 64)
+
+    def as_array(self) -> Array:
+        return np.frombuffer(b"".join(self._parts), np.uint8)
 
     def write(self, path: Path) -> None:
         with path.open("wb") as file:

@@ -59,10 +59,13 @@ class BuildOptions(GraphOptions):
     cpu: Option[str | Sequence[str], tuple[str, ...]] = Option(
         (),
         NAMES,
-        "native: compile for this architecture, as well as this machine's. May be repeated.",
+        "Compile native and plugins for this architecture too. May be repeated.",
         "|".join(ARCHITECTURES),
         parse=parse_names,
         choices=lambda: ARCHITECTURES,
+    )
+    plugins: Option[bool, bool] = Option(
+        False, SWITCH, "Also build the fused kernels as plugins for ONNX Runtime and OpenVINO."
     )
     effort: Option[str, str] = Option(
         "normal",
@@ -121,13 +124,13 @@ class BuildOptions(GraphOptions):
             )
         if unknown := set(self.cpu) - set(ARCHITECTURES):
             raise InputError(f"the cpu must be {' or '.join(ARCHITECTURES)}, not {min(unknown)!r}")
-        if self.cpu and not self.asks_for(NativeBackend.name):
-            raise InputError("--cpu is for the native target: add --target native")
+        if self.cpu and not (self.plugins or self.asks_for(NativeBackend.name)):
+            raise InputError("--cpu is for the fused kernels: add --target native, or --plugins")
         check_threads(self.threads)
 
     def asks_for(self, target: str) -> bool:
         """Whether the user named the target, or gave an option that only it takes."""
-        implied = [NativeBackend.name] if self.cpu else []
+        implied = [NativeBackend.name] if self.cpu and not self.plugins else []
         return target in (self.targets or implied)
 
     @property

@@ -42,6 +42,8 @@ class Compiled:
 class Target(ABC):
     name: str
     """The name of both the target and its back end."""
+    suffix: str = ""
+    """Follows the precision in its candidates' names, where two targets share a back end."""
     cost_model: CostModel
     precisions: tuple[str, ...]
     """The precisions that a user can request."""
@@ -60,6 +62,10 @@ class Target(ABC):
     """The precision to select when the build machine cannot run it."""
     export_note: str | None = None
     """What `hvexport onnx` leaves unchecked for this target."""
+
+    def key(self, precision: str) -> str:
+        """The key of its candidate in that precision."""
+        return f"{self.name}/{precision}{self.suffix}"
 
     def require_machine(self) -> None:
         """Raises an `InputError` if this machine cannot build for the target."""

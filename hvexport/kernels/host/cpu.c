@@ -1,6 +1,7 @@
 #include "cpu.h"
 
 #include <string.h>
+#include <time.h>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -50,4 +51,10 @@ uint64_t cpu_flush_subnormals(void) {
     uint64_t mode = current_mode();
     cpu_restore_mode(mode | FLUSH_BITS);
     return mode;
+}
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }

@@ -11,3 +11,5 @@ void cpu_restore_mode(uint64_t mode);
 
 // Tells the processor that this thread is waiting in a loop.
 void cpu_relax(void);
+
+double seconds_now(void);

@@ -1,4 +1,4 @@
-// The tables that emit/module.py writes for a model.
+// The tables that emit/tables.py writes for a model.
 #pragma once
 #include <stdint.h>
 
@@ -20,9 +20,13 @@ typedef struct {
 
 typedef struct {
     int64_t offset, bytes, batched;
+    int64_t element_type;  // as ONNX numbers them
+    int64_t rank;
+    const int64_t *shape;  // of one sample
 } Port;
 
 typedef struct {
+    const char *name;
     int64_t variant_count;
     const Variant *variants;  // fastest first
     int64_t phase_count;
@@ -37,4 +41,6 @@ typedef struct {
     uint64_t weights_checksum;
 } Program;
 
-extern const Program program;
+// The whole model, or in a plugin each region of it.
+extern const Program programs[];
+extern const int64_t program_count;

@@ -48,6 +48,22 @@ def match(model: ir.Model) -> Program:
     return _Matcher(model).run()
 
 
+def uncovered_nodes(model: ir.Model) -> dict[ir.Node, str]:
+    """The nodes that have no kernel, each with the reason. A runtime must compute these."""
+    infer_shapes(model)
+    return _Matcher(model).find_uncovered()
+
+
+def can_be_input(value: ir.Value) -> bool:
+    """Bytes can only be the model's own input, since any others are quantized."""
+    is_pixels = value.dtype == ir.DataType.UINT8 and value.is_graph_input()
+    return (value.dtype == ir.DataType.FLOAT or is_pixels) and _has_plain_shape(value)
+
+
+def can_be_output(value: ir.Value) -> bool:
+    return (value.dtype == ir.DataType.FLOAT or _is_index(value)) and _has_plain_shape(value)
+
+
 class _Matcher:
     def __init__(self, model: ir.Model) -> None:
         self.model, self.builder = model, Builder()
@@ -62,24 +78,46 @@ class _Matcher:
 
     def run(self) -> Program:
         graph, program = self.model.graph, self.builder.program
-        for value in graph.inputs:
-            if value.dtype not in _TYPES:
-                raise UnsupportedError(f"the input {value.name} is {value.dtype}")
-            shape = self._shape(value)
-            tensor = program.new_tensor(prod(shape[:-1]), prod(shape[-1:]), _TYPES[value.dtype])
-            self.values[value] = tensor.ids.reshape(shape)
-            program.inputs.append(Port(value.name or "", tensor, shape, _is_batched(value)))
+        program.inputs = list(map(self._input, graph.inputs))
         for node in graph:
-            self.builder.module = module_of(node)
-            try:
-                self._visit(node)
-            except UnsupportedError as error:
-                place = f"in module {module_of(node)}" if module_of(node) else "at the top level"
-                raise UnsupportedError(f"{node.op_type} {place}: {error}") from None
+            if reason := self._try_visit(node):
+                raise UnsupportedError(reason)
         program.outputs = list(map(self._output, graph.outputs))
         return program
 
+    def find_uncovered(self) -> dict[ir.Node, str]:
+        """Goes on after a node that has no kernel, as though its results were inputs."""
+        uncovered = {}
+        for value in filter(can_be_input, self.model.graph.inputs):
+            self._input(value)
+        for node in self.model.graph:
+            if reason := self._try_visit(node):
+                uncovered[node] = reason
+                for value in filter(can_be_input, node.outputs):
+                    self._input(value)
+        return uncovered
+
+    def _input(self, value: ir.Value) -> Port:
+        if value.dtype not in _TYPES:
+            raise UnsupportedError(f"the input {value.name} is {value.dtype}")
+        shape, program = self._shape(value), self.builder.program
+        tensor = program.new_tensor(prod(shape[:-1]), prod(shape[-1:]), _TYPES[value.dtype])
+        self.values[value] = tensor.ids.reshape(shape)
+        return Port(value.name or "", tensor, shape, _is_batched(value))
+
+    def _try_visit(self, node: ir.Node) -> str | None:
+        """Returns why the node is not covered, if it is not."""
+        self.builder.module = module_of(node)
+        try:
+            self._visit(node)
+        except UnsupportedError as error:
+            place = f"in module {module_of(node)}" if module_of(node) else "at the top level"
+            return f"{node.op_type} {place}: {error}"
+        return None
+
     def _visit(self, node: ir.Node) -> None:
+        if any(attr.type == ir.AttributeType.GRAPH for attr in node.attributes.values()):
+            raise UnsupportedError("it is a branch or a loop")
         if node in self.absorbed or node.op_type in (
             "Constant",
             "Shape",
@@ -311,6 +349,14 @@ class _Matcher:
         if not 0 < prod(one_sample(sizes)) <= _MOST_ELEMENTS:
             raise UnsupportedError(f"{value.name} is empty, or has over {_MOST_ELEMENTS:,} values")
         return one_sample(sizes)
+
+
+def _has_plain_shape(value: ir.Value) -> bool:
+    """Whether its sizes are fixed, but for a batch on the first axis."""
+    sizes = dims(value)
+    if sizes is None or any(size % BATCH == 0 for size in sizes[1:]):
+        return False
+    return 0 < prod(one_sample(sizes)) <= _MOST_ELEMENTS
 
 
 def _is_batched(value: ir.Value) -> bool:

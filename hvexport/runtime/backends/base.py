@@ -22,6 +22,11 @@ class ModelFile(NamedTuple):
     content: Path | bytes
 
 
+def paths_of(files: Sequence[ModelFile]) -> Callable[[int], Path]:
+    """A function from a position in `files` to that file, which must be on disk."""
+    return lambda position: Path(str(files[position].content))
+
+
 def with_role(files: Sequence[ModelFile], role: str) -> list[Path | bytes]:
     return [file.content for file in files if file.role == role]
 
@@ -57,7 +62,7 @@ class Backend(ABC):
     reads_onnx: bool = True
     """Whether it can run a bundle's `model.onnx`."""
     runs_bundled_code: bool = False
-    """Whether its files hold machine code, which runs only if the bundle is trusted."""
+    """Whether all its candidates are machine code, which runs only if the bundle is trusted."""
     device_option: str | None = None
     """The option of `bench` and `verify` that names its device."""
 
@@ -75,6 +80,10 @@ class Backend(ABC):
 
         `locate` takes a file's position in `roles`, and checks its hash.
         """
+        return
+
+    def rebuild(self, roles: Sequence[str], locate: Callable[[int], Path]) -> None:
+        """Compiles what a trusted candidate lacks on this machine, or raises an `InputError`."""
         return
 
     @abstractmethod

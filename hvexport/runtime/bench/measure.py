@@ -71,7 +71,9 @@ def measure(bundle: Bundle, options: BenchOptions) -> tuple[BenchResult, Engines
 class _Bench:
     def __init__(self, bundle: Bundle, options: BenchOptions) -> None:
         self.bundle, self.options, self.manifest = bundle, options, bundle.manifest
-        self.here = runnable(bundle, options.targets, options.device, options.provider)
+        self.here = runnable(
+            bundle, options.targets, options.device, options.provider, rebuild=True
+        )
         self.samples = bundle.samples()
         self.batches = {
             batch: self._feeds(batch) for batch in options.batches or [self.manifest.batch]
@@ -83,7 +85,7 @@ class _Bench:
         self.result.skipped = self.here.skipped
 
     def run(self) -> tuple[BenchResult, Engines]:
-        kept = self.bundle.candidates(self.here.devices)
+        kept = self.here.candidates(self.bundle)
         references = [portable(target) for target in self.here.devices if _runs_onnx_on_cpu(target)]
         for index, threads in enumerate(dict.fromkeys(self.options.threads or [usable_cores()])):
             # A GPU's time does not depend on the CPU's threads.

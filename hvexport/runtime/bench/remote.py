@@ -83,7 +83,8 @@ def serve(bundle: Bundle, folder: Path) -> BenchResult:
     """The remote side: run the request that was unpacked into `folder`, and zip the result."""
     request = json.loads((folder / "request.json").read_bytes())
     options = from_json(BenchOptions, request, "the request")
-    bundle.trust_if_named(bundle.manifest.targets if options.trust else [])
+    if options.trust:
+        bundle.trust()
     result, engines = measure(bundle, options)
     with zipfile.ZipFile(folder / "answer.zip", "w") as archive:
         archive.writestr("result.json", dumps(result))

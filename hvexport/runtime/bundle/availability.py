@@ -13,10 +13,16 @@ from hvexport.runtime.progress import log
 
 @dataclass
 class Runnable:
-    """Each target that runs here with its device, and why each other one does not."""
+    """Each target that runs here with its device, and why each other one does not.
+
+    `skipped` also has the key of each candidate that does not run, though its target does.
+    """
 
     devices: dict[str, str | None] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+
+    def candidates(self, bundle: Bundle) -> list[Candidate]:
+        return [item for item in bundle.candidates(self.devices) if item.key not in self.skipped]
 
 
 def runnable(
@@ -24,6 +30,7 @@ def runnable(
     targets: Sequence[str] = (),
     device: str | None = None,
     provider: str | None = None,
+    rebuild: bool = False,
 ) -> Runnable:
     """The targets that run here. Raises if one that was asked for does not.
 
@@ -37,7 +44,7 @@ def runnable(
     found = Runnable()
     for target in asked if targets else bundle.manifest.targets:
         try:
-            require_target(bundle, target)
+            found.skipped |= require_target(bundle, target, rebuild)
             found.devices[target] = devices.get(target)
         except DamagedFileError:
             raise
@@ -50,10 +57,20 @@ def runnable(
     return found
 
 
-def require_target(bundle: Bundle, target: str) -> None:
+def require_target(bundle: Bundle, target: str, rebuild: bool = False) -> dict[str, str]:
+    """Raises if none of the target's candidates runs here. Returns why some do not, by key."""
     find_backend(target).require()
-    for candidate in (item for item in bundle.manifest.kept if item.target == target):
-        bundle.require(candidate)
+    own, problems = [item for item in bundle.manifest.kept if item.target == target], {}
+    for candidate in own:
+        try:
+            bundle.require(candidate, rebuild)
+        except DamagedFileError:
+            raise
+        except InputError as error:
+            problems[candidate.key] = str(error)
+            if len(problems) == len(own):
+                raise
+    return problems
 
 
 def first_runnable(bundle: Bundle, targets: Sequence[str]) -> str:

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from hvexport.runtime.backends.plugins import has_plugin
 from hvexport.runtime.backends.registry import BACKENDS, find_backend, open_session
 from hvexport.runtime.backends.session import Session
 from hvexport.runtime.bundle.manifest import Candidate, Manifest
-from hvexport.runtime.bundle.trust import is_running_from, was_built_here
+from hvexport.runtime.bundle.trust import has_machine_code, is_running_from, was_built_here
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BUNDLE_FORMAT
 from hvexport.runtime.records import dumps, from_json, to_json, write_atomically
@@ -93,24 +94,40 @@ class Bundle:
             found += [item for item in self.manifest.kept if item.target == target]
         return found
 
+    def trust(self) -> None:
+        self._trust = True
+
     def trust_if_named(self, targets: Iterable[str]) -> None:
-        """Asking for a target by name is a request to run its code."""
+        """Naming a target that is all machine code is a request to run that code.
+
+        Naming ONNX Runtime or OpenVINO is not, since their stock candidates need none.
+        """
         self._trust |= any(find_backend(target).runs_bundled_code for target in targets)
 
     def trusts(self, candidate: Candidate) -> bool:
-        has_code = find_backend(candidate.target).runs_bundled_code
+        has_code = has_machine_code(candidate)
         return self._trust or not has_code or was_built_here(self.manifest, candidate)
 
-    def require(self, candidate: Candidate) -> None:
-        """Raises an `InputError` that says why the candidate cannot run here, if it cannot."""
+    def require(self, candidate: Candidate, rebuild: bool = False) -> None:
+        """Raises an `InputError` that says why the candidate cannot run here, if it cannot.
+
+        With `rebuild`, whatever it lacks on this machine is first compiled.
+        """
         backend = find_backend(candidate.target)
         backend.require()
         if not self.trusts(candidate):
+            name = candidate.key if has_plugin(candidate.roles) else backend.name
             raise InputError(
-                f"{backend.name} is machine code that you did not build: if you trust this "
+                f"{name} is machine code that you did not build: if you trust this "
                 f"bundle, give --trust, or trust=True"
             )
-        backend.require_files(candidate.roles, lambda n: self.path(candidate.files[n]))
+
+        def locate(position: int) -> Path:
+            return self.path(candidate.files[position])
+
+        if rebuild:
+            backend.rebuild(candidate.roles, locate)
+        backend.require_files(candidate.roles, locate)
 
     def open(
         self,

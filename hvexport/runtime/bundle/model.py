@@ -9,12 +9,13 @@ import numpy as np
 
 from hvexport.runtime.backends.registry import find_backend
 from hvexport.runtime.backends.session import Session
-from hvexport.runtime.bundle.availability import first_runnable
+from hvexport.runtime.bundle.availability import first_runnable, require_target
 from hvexport.runtime.bundle.folder import Bundle
 from hvexport.runtime.bundle.manifest import Candidate, Manifest
 from hvexport.runtime.bundle.stored_parity import stored_parity
 from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.machine import this_machine
+from hvexport.runtime.progress import log
 from hvexport.runtime.tasks.base import Request, batch_row
 from hvexport.runtime.tasks.preprocessing import ImageSource, Preprocessing, read_pixels
 from hvexport.runtime.tasks.results import Result
@@ -150,15 +151,21 @@ def load(
     selected it, the model is first checked against the bundle's stored outputs.
 
     The native target is machine code. If someone else built it, it runs only with `trust`, or if
-    `target` names it.
+    `target` names it. So are plugins, which then run only with `trust`.
     """
     opened = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-    opened.trust_if_named(opened.manifest.targets if trust else [target] if target else [])
+    opened.trust_if_named([target] if target else [])
+    if trust:
+        opened.trust()
     manifest = opened.manifest
     if device and not target and len(manifest.targets) > 1:
         raise InputError(f"device {device!r} belongs to one runtime: name the target as well")
     target = target or _fastest_target(opened, candidate)
-    chosen = _choose(opened.candidates([target]), manifest, candidate)
+    own = opened.candidates([target])
+    chosen, problems = _choose(own, manifest, candidate), require_target(opened, target)
+    if (problem := problems.get(chosen.key)) and chosen.name != candidate:
+        chosen = _choose([item for item in own if item.key not in problems], manifest, candidate)
+        log.warning("using %s, because %s", chosen.key, problem)
     selection = manifest.selected.get(target)
     verified_here = False
     if selection and manifest.is_selected(chosen) and selection.machine.same_as(this_machine()):
@@ -191,11 +198,12 @@ def _choose(candidates: Sequence[Candidate], manifest: Manifest, name: str | Non
             names = ", ".join(item.name for item in candidates)
             raise InputError(f"the bundle has no candidate {name!r} for this target, only {names}")
         candidates = matching
-    # With no selection, as for TensorRT before `bench --select`, take the most accurate one.
+    # Without the selected one, take the fastest. If none was timed, take the most accurate.
     return min(
         candidates,
         key=lambda item: (
             not manifest.is_selected(item),
+            item.latency.p50_ms if item.latency else math.inf,
             item.accuracy.error if item.accuracy else math.inf,
         ),
     )

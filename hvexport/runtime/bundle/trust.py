@@ -7,16 +7,21 @@ vouch for itself. The weights count too, since they hold the offsets at which th
 import hashlib
 from pathlib import Path
 
+from hvexport.runtime.backends.plugins import has_plugin
 from hvexport.runtime.backends.registry import find_backend
 from hvexport.runtime.bundle.manifest import Candidate, Manifest
 from hvexport.runtime.cache import cache_folder
 from hvexport.runtime.progress import log
 
 
+def has_machine_code(candidate: Candidate) -> bool:
+    return find_backend(candidate.target).runs_bundled_code or has_plugin(candidate.roles)
+
+
 def record_as_built_here(manifest: Manifest) -> None:
     try:
         for candidate in manifest.kept:
-            if find_backend(candidate.target).runs_bundled_code:
+            if has_machine_code(candidate):
                 record = _record(manifest, candidate)
                 record.parent.mkdir(parents=True, exist_ok=True)
                 record.touch()

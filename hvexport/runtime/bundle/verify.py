@@ -46,7 +46,7 @@ def verify_bundle(
     threads: int | None,
     metric: MetricFunction | None,
 ) -> Verification:
-    manifest, stored, kept = bundle.manifest, bundle.samples(), bundle.candidates(here.devices)
+    manifest, stored, kept = bundle.manifest, bundle.samples(), here.candidates(bundle)
     if samples is None:
         empty = [name for name in stored[0][1] if not any(own[name].size for _, own in stored)]
         _require_values(empty, manifest, "the stored inputs")
@@ -138,7 +138,7 @@ def _result(
     rows += [
         Row(item.key, item.shown_precision, "not run")
         for item in manifest.kept
-        if item.target in skipped
+        if item.target in skipped or item.key in skipped
     ]
     notes = ["* selected"] * any(row.selected for row in rows)
     notes += accuracy_notes(manifest, checked)

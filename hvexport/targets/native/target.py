@@ -58,19 +58,14 @@ class Native(Target):
     def compile(
         self, model: TemporaryModel, precision: str, stem: Path, options: BuildOptions
     ) -> Compiled:
-        """This machine's architecture is always among them, since it validates the result."""
-        architectures = dict.fromkeys([*options.cpu, this_architecture()])
-        chosen = [
-            isa for name in architectures for isa in INSTRUCTION_SETS if isa.architecture == name
-        ]
+        chosen = instruction_sets_for(options)
         return Compiled(_compile(model, chosen, stem, options.exact_activations))
 
     def open_for_tuning(
         self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any], timed: bool
     ) -> Session:
-        own = [isa for isa in INSTRUCTION_SETS if isa.name == require_instruction_set()]
         with tempfile.TemporaryDirectory(dir=model.path.parent.parent) as folder:
-            compiled = _compile(model, own, Path(folder, "model"))
+            compiled = _compile(model, [own_instruction_set()], Path(folder, "model"))
             files = [ModelFile(role, path) for path, role in compiled.items()]
             return open_session(self.name, files, threads=threads, timed=timed)
 
@@ -78,6 +73,16 @@ class Native(Target):
         """Counts fused operators and copies. Every tensor is a matrix."""
         operators = read_description(Path(str(with_role(files, WEIGHTS)[0])))["operators"]
         return GraphStatistics(len(operators), sum(op["type"] == "Copy" for op in operators), 2)
+
+
+def instruction_sets_for(options: BuildOptions) -> list[InstructionSet]:
+    """This machine's architecture is always among them, since it validates the result."""
+    architectures = dict.fromkeys([*options.cpu, this_architecture()])
+    return [isa for name in architectures for isa in INSTRUCTION_SETS if isa.architecture == name]
+
+
+def own_instruction_set() -> InstructionSet:
+    return next(isa for isa in INSTRUCTION_SETS if isa.name == require_instruction_set())
 
 
 def _compile(

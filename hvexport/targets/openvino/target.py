@@ -95,20 +95,7 @@ class OpenVino(Target):
     def compile(
         self, model: TemporaryModel, precision: str, stem: Path, options: BuildOptions
     ) -> Compiled:
-        file = stem.with_suffix(".xml")
-        with as_session_error("OpenVINO cannot read the model"):
-            converted = core().read_model(model.path)
-            if precision == "int8":
-                # `convert_model` does this too. If Q/DQ is left as read, an application's
-                # PrePostProcessor folds the pairs apart, and every layer then runs in float.
-                apply_moc_transformations(converted, cf=False)
-        try:
-            ov.save_model(converted, file, compress_to_fp16=precision == "fp16")
-        except RuntimeError as error:  # how it reports a full disk
-            raise OSError(
-                0, "OpenVINO cannot write the file; is the disk full?", str(file)
-            ) from error
-        return Compiled({file: MODEL, stem.with_suffix(".bin"): WEIGHTS})
+        return Compiled(write_ir(core(), model, precision, stem))
 
     def statistics(self, files: Sequence[ModelFile]) -> GraphStatistics:
         layers = ElementTree.parse(str(with_role(files, MODEL)[0])).iterfind("layers/layer")
@@ -118,3 +105,19 @@ class OpenVino(Target):
         ]
         transposes = sum(operator.get("type") == "Transpose" for operator in operators)
         return GraphStatistics(len(operators), transposes, max(ranks, default=0))
+
+
+def write_ir(reader: Any, model: TemporaryModel, precision: str, stem: Path) -> dict[Path, str]:
+    """Converts with the core `reader`, and returns the role of each file."""
+    file = stem.with_suffix(".xml")
+    with as_session_error("OpenVINO cannot read the model"):
+        converted = reader.read_model(model.path)
+        if precision == "int8":
+            # `convert_model` does this too. If Q/DQ is left as read, an application's
+            # PrePostProcessor folds the pairs apart, and every layer then runs in float.
+            apply_moc_transformations(converted, cf=False)
+    try:
+        ov.save_model(converted, file, compress_to_fp16=precision == "fp16")
+    except RuntimeError as error:  # how it reports a full disk
+        raise OSError(0, "OpenVINO cannot write the file; is the disk full?", str(file)) from error
+    return {file: MODEL, stem.with_suffix(".bin"): WEIGHTS}

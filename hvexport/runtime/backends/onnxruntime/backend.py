@@ -1,6 +1,7 @@
 """ONNX Runtime, which is imported only when it is used."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvexport.runtime.backends.base import (
@@ -9,7 +10,14 @@ from hvexport.runtime.backends.base import (
     BackendStatus,
     ModelFile,
     SessionOptions,
+    paths_of,
     with_role,
+)
+from hvexport.runtime.backends.plugins import (
+    PLUGIN,
+    deployed_files,
+    has_plugin,
+    position_for_this_cpu,
 )
 
 if TYPE_CHECKING:
@@ -20,10 +28,17 @@ class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     device_option = "provider"
 
+    def require_files(self, roles: Sequence[str], locate: Callable[[int], Path]) -> None:
+        _plugin(roles, locate)
+
+    def deployed(self, roles: Sequence[str]) -> list[int]:
+        return deployed_files(roles)
+
     def open(self, files: Sequence[ModelFile], options: SessionOptions) -> "Session":
         from hvexport.runtime.backends.onnxruntime.session import OnnxRuntimeSession
 
-        return OnnxRuntimeSession(with_role(files, MODEL)[0], options)
+        plugin = _plugin([file.role for file in files], paths_of(files))
+        return OnnxRuntimeSession(with_role(files, MODEL)[0], options, plugin)
 
     def diagnose(self, status: BackendStatus) -> None:
         self.require()
@@ -33,3 +48,7 @@ class OnnxRuntimeBackend(Backend):
         status.devices = {name: ["fp32", "int8"] for name in session.devices()}
         if len(status.devices) == 1:
             status.advice.append("for --provider CUDA, install onnxruntime-gpu instead")
+
+
+def _plugin(roles: Sequence[str], locate: Callable[[int], Path]) -> Path | None:
+    return locate(position_for_this_cpu(PLUGIN, roles)) if has_plugin(roles) else None

@@ -11,6 +11,7 @@ from typing import Any
 import onnxruntime as ort
 
 from hvexport.runtime.backends.base import SessionOptions
+from hvexport.runtime.backends.memory_files import memory_file
 from hvexport.runtime.backends.session import Kernel, Session, as_session_error, session_error
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.machine import usable_cores
@@ -36,7 +37,9 @@ class OnnxRuntimeSession(Session):
     """Settings are `SessionOptions` attributes (enumerations by member name), configuration
     entries (any key with a dot in it) and `disabled_optimizers`, a list of names."""
 
-    def __init__(self, model: Path | bytes, request: SessionOptions) -> None:
+    def __init__(
+        self, model: Path | bytes, request: SessionOptions, plugin: Path | None = None
+    ) -> None:
         threads, settings, profile = request.threads, dict(request.settings), request.profile
         provider = _provider(request.device)
         self._profiled_model = model if profile else b""
@@ -49,6 +52,8 @@ class OnnxRuntimeSession(Session):
             options.enable_profiling = True
             options.profile_file_prefix = str(Path(self._scratch.name, "profile"))
         with as_session_error("ONNX Runtime cannot load the model"):
+            if plugin:
+                options.register_custom_ops_library(memory_file(plugin.read_bytes()))
             self._session = ort.InferenceSession(
                 model, options, [provider], disabled_optimizers=disabled, enable_fallback=False
             )

@@ -14,6 +14,7 @@ import numpy as np
 import openvino as ov
 
 from hvexport.runtime.backends.base import SessionOptions
+from hvexport.runtime.backends.memory_files import memory_file
 from hvexport.runtime.backends.session import Kernel, Session, as_session_error, session_error
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tensor_spec import Array
@@ -26,6 +27,13 @@ _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "u8": "int8", "i8":
 @cache
 def core() -> Any:
     return ov.Core()
+
+
+def core_with(extension: Path) -> Any:
+    """A core of its own, so that no other model can reach the extension's operations."""
+    own = ov.Core()
+    own.add_extension(memory_file(extension.read_bytes()))
+    return own
 
 
 def devices() -> list[str]:
@@ -52,7 +60,9 @@ class OpenVinoSession(Session):
     """Takes ONNX or IR. Settings are properties of `compile_model`; floats are true f32 unless
     they set `INFERENCE_PRECISION_HINT`."""
 
-    def __init__(self, model: Path | bytes, request: SessionOptions) -> None:
+    def __init__(
+        self, model: Path | bytes, request: SessionOptions, extension: Path | None = None
+    ) -> None:
         threads, settings, profile = request.threads, request.settings, request.profile
         device = _device(request.device)
         config = cpu_properties(settings, threads) | {"PERF_COUNT": profile}
@@ -62,7 +72,8 @@ class OpenVinoSession(Session):
             if device.startswith("NPU"):
                 config[HINT] = "f16"  # its only float type; the candidate's tolerance is unchanged
         with as_session_error(f"OpenVINO cannot load the model on {device}"):
-            self._compiled = core().compile_model(core().read_model(model), device, config)
+            own = core_with(extension) if extension else core()
+            self._compiled = own.compile_model(own.read_model(model), device, config)
         self._request = self._compiled.create_infer_request()
         self._busy = threading.Lock()
         self.output_names = [_name(port) for port in self._compiled.outputs]
