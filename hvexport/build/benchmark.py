@@ -57,7 +57,7 @@ def benchmark(
         return Timings()
     if portable.source.module is not None and not portable.captured.has_bare_squeeze:
         calls[_SOURCE] = partial(portable.source.run, floats)
-    log.info("timing")
+    log.info("timing %d models in turns", len(calls))
     busy = is_busy(threads)
     with torch_threads(threads):
         seconds = 0 if busy else _SECONDS_EACH[lowering.options.effort] * len(calls)

@@ -19,6 +19,7 @@ from hvexport.export.portable import (
     make_portable,
     verify,
 )
+from hvexport.export.stages import Stage, Stages
 from hvexport.export.workspace import workspace
 from hvexport.graph.statistics import GraphStatistics
 from hvexport.options.declaration import options_from
@@ -31,6 +32,9 @@ from hvexport.sources.opening import open_model
 from hvexport.sources.source import Source
 from hvexport.targets.base import Target
 from hvexport.targets.registry import PORTABLE_RUNTIMES, TARGETS, verifying_runtimes
+
+_LOADING, _EXPORTING = Stage("Loading the model", 1), Stage("Exporting to ONNX", 4)
+_ADAPTING = Stage("Adapting the graph to the target and the input format", 2)
 
 
 @dataclass(frozen=True)
@@ -90,16 +94,19 @@ def export_onnx(model: ModelName, output: Output, given: dict[str, Any]) -> Expo
     targets = [TARGETS[target]] if target else list(TARGETS.values())
     if output is not None:
         _check_output(Path(output), model)
-    with open_model(model, options.of_model()) as source:
+    stages = Stages(_LOADING, _EXPORTING, *[_ADAPTING] * bool(target or uint8_input))
+    with stages, open_model(model, options.of_model()) as source:
         input_format = InputFormat.of(source, uint8_input)
         path = _default_path(source, target, uint8_input) if output is None else Path(output)
         images = None if options.val is None else _open_images(source, options.val)
         try:
             with workspace(path) as folder:
+                stages.begin(_EXPORTING)
                 file = folder / path.name
                 portable = make_portable(source, None, file, verifying_runtimes(targets), images)
                 written, report = portable.model, portable.report
                 if target or uint8_input:
+                    stages.begin(_ADAPTING)
                     lowering = targets[0] if target else None
                     written, report = _specialised(portable, lowering, input_format, file)
                 file.replace(path)

@@ -89,7 +89,7 @@ def make_portable(
     `images`.
     """
     budget = budget or Budget()
-    log.info("capturing %s", source.name)
+    log.info("tracing %s", source.name)
     step = size_step(source) if source.options.dynamic_size else None
 
     def captured_at(size: Size | None) -> tuple[Capture, Trials]:
@@ -135,12 +135,11 @@ def _optimise(
         release_memory()
         steps, model = pipeline({*skip, *skipped}) + last_steps, captured.model.clone()
         try:
-            log.info("rewriting")
+            log.info("simplifying" if skip else "rewriting for speed")
             applied = [
                 RewriteRecord(step.name, step.effect, apply_pass(model, step)) for step in steps
             ]
             describe(model, source)
-            log.info("verifying")
             accuracy = _AccuracySteps(model, budget, () if last_steps else MORE_ACCURATE)
             results = verify(model, trials, budget, runtimes, file, accuracy.are_needed)
             if accuracy.are_needed(results[-1]):
@@ -205,6 +204,7 @@ def verify(
         write_atomically(file, file_bytes(model))
         for target in targets:
             release_memory()
+            log.info("verifying on %s", target)
             results.append(check(target, file, trials, budget, stop))
             if results[-1].failure is not None or (stop and stop(results[-1])):
                 break

@@ -30,14 +30,17 @@ def bundle_parts(manifest: Manifest, folder: Path | None) -> list[Part]:
     if any(row.latency_ms for row in rows):
         heading += f" on {manifest.machine}"
         heading += f", threads: {manifest.threads}" if manifest.threads else ""
-    legend = ["* selected"] if any(row.selected for row in rows) else []
-    return [heading, "", table_of(rows), "", *legend, *bundle_notes(manifest)]
+    legend = ["* marks the selected candidate of each target"] * any(row.selected for row in rows)
+    return [heading, *bundle_notes(manifest), *legend, "", table_of(rows)]
 
 
 def bundle_notes(manifest: Manifest) -> list[str]:
     noisy = [
-        f"{candidate.key}: timings were too noisy to rank close candidates"
+        candidate.key
         for candidate in filter(manifest.is_selected, manifest.kept)
         if candidate.latency and candidate.latency.noisy and not manifest.busy
     ]
-    return accuracy_notes(manifest, manifest.kept) + noisy + manifest.notes
+    # FP32 equals the reference, so its limits and intervals would say nothing.
+    reduced = [candidate for candidate in manifest.kept if candidate.precision != "fp32"]
+    noise = [f"{', '.join(noisy)}: timings were too noisy to rank close candidates"] * bool(noisy)
+    return accuracy_notes(manifest, reduced) + noise + manifest.notes

@@ -13,6 +13,7 @@ Item = TypeVar("Item")
 
 log = logging.getLogger("hvexport")
 _CLEAR_LINE = "\r\x1b[K"
+_INDENT = " " * len("[1/8] ")
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 10.0
 
 
@@ -22,9 +23,32 @@ class Display(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.stream = sys.stderr  # saved, since tracing redirects stderr to silence PyTorch
+        self.stages_began: float | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.message("warning: " * (record.levelno > logging.INFO) + record.getMessage())
+        if record.levelno > logging.INFO:
+            self.message(f"warning: {record.getMessage()}")
+        elif self.stages_began is None:
+            self.message(record.getMessage())
+        else:
+            self.detail(record.getMessage())
+
+    def begin_stage(self, title: str, done: float) -> None:
+        """`done` is the share of the whole command that came before this stage."""
+        if self.stages_began is None:
+            self.stages_began = time.monotonic()
+        seconds = time.monotonic() - self.stages_began
+        self.message(title + f" ({done:.0%} done after {seconds:.0f} s)" * (done > 0))
+
+    def detail(self, text: str) -> None:
+        """What the current stage is doing."""
+        self.message(_INDENT + text)
+
+    def advance(self, done: float) -> None:
+        """Progress within a stage, which only a bar can show."""
+
+    def end_stages(self) -> None:
+        self.stages_began = None
 
     def message(self, text: str) -> None:
         print(_CLEAR_LINE * self.stream.isatty() + printable(text), file=self.stream, flush=True)
@@ -40,8 +64,9 @@ class Display(logging.Handler):
                 if now - shown < (_TERMINAL_SECONDS if terminal else _LOG_SECONDS):
                     continue
                 shown, line = now, f"{description}: {done}"
-                if total:
-                    line += f"/{total}, {max(total / done - 1, 0) * (now - start):.0f} s left"
+                line += f"/{total}" if total else ""
+                if total and self.stages_began is None:  # a stage's part says nothing of the whole
+                    line += f", {max(total / done - 1, 0) * (now - start):.0f} s left"
                 if terminal:
                     print(_CLEAR_LINE + line, end="", file=self.stream, flush=True)
                 else:
@@ -69,11 +94,22 @@ class Display(logging.Handler):
             log.propagate = propagate
 
 
+class _LogDisplay(Display):
+    """For a caller of the API, whose own logging handlers show the messages."""
+
+    def message(self, text: str) -> None:
+        log.info("%s", text)
+
+
+def current_display() -> Display:
+    displays = (handler for handler in log.handlers if isinstance(handler, Display))
+    return next(displays, None) or _LogDisplay()
+
+
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     """Yields `items`, and shows how many are done."""
     if not log.isEnabledFor(logging.INFO):
         return iter(items)
     if total is None and isinstance(items, Sized):
         total = len(items)
-    displays = (handler for handler in log.handlers if isinstance(handler, Display))
-    return (next(displays, None) or Display()).track(items, description, total)
+    return current_display().track(items, description, total)
