@@ -16,7 +16,7 @@ from hvexport.sources.loaded import UNTRAINED, Loaded
 from hvexport.sources.timm import imagenet_names
 from hvexport.sources.untrained import seed_weights, seeded
 from hvexport.zoo.base import ReferenceModel
-from hvexport.zoo.catalog import Entry, find_entry
+from hvexport.zoo.catalog import NAMESAKES, Entry, find_entry
 from hvexport.zoo.hat_net import HATNet
 from hvexport.zoo.mixformer import MixFormer
 from hvexport.zoo.transcnn import TransCNN
@@ -64,6 +64,7 @@ def reference_model(entry: Entry, options: ModelOptions) -> tuple[ReferenceModel
     model.eval()
     note = None
     if checkpoint:
+        _refuse_namesake(entry, checkpoint)
         note = load_checkpoint(model, checkpoint, options.weights_key)
         check_finite(model)
     else:
@@ -73,6 +74,12 @@ def reference_model(entry: Entry, options: ModelOptions) -> tuple[ReferenceModel
         seed_weights(model, lambda: model(torch.from_numpy(synthetic_images((1, 3, side, side)))))
     model.features_only = options.features
     return model, note
+
+
+def _refuse_namesake(entry: Entry, checkpoint: Checkpoint) -> None:
+    namesake = NAMESAKES.get(entry.family)
+    if namesake and any(name.endswith(namesake.tensor) for name in checkpoint.tensors):
+        raise InputError(f"{checkpoint.path} does not fit {entry.name}: {namesake.explanation}")
 
 
 def _checkpoint(entry: Entry, options: ModelOptions) -> Checkpoint | None:

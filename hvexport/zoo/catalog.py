@@ -21,6 +21,30 @@ class Entry:
     sha256: str | None = None
 
 
+@dataclass(frozen=True)
+class Namesake:
+    """Another architecture that was published under a family's name."""
+
+    tensor: str
+    """The end of a tensor's name in its checkpoints, which none of the family's has."""
+    explanation: str
+
+
+_THEIR_CODE = "give the authors' code as the model, as in TransCNN.py:TransCNN_Small"
+NAMESAKES = {
+    "TransCNN": Namesake(
+        "attn.grid_norm.weight",
+        "it is a checkpoint of HAT-Net's authors. Their TransCNN-Small (26.5 M parameters) is not "
+        "our transcnn-small (13.9 M), which is Kunhong Yu's architecture. For their HAT-Net, name "
+        f"a hat-net model, and for their TransCNN, {_THEIR_CODE}",
+    ),
+    "HAT-Net": Namesake(
+        "ds2.residual.weight",
+        f"it holds the authors' earlier TransCNN, which is another architecture: {_THEIR_CODE}",
+    ),
+}
+
+
 def _mixformer(
     variant: int, width: int, depths: tuple[int, ...], heads: int, parameters: int, top1: float
 ) -> Entry:

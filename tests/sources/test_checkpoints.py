@@ -155,6 +155,20 @@ def test_a_real_paddle_file_has_its_linears_transposed(numpy_core, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("transcnn-small", r"26\.5 M .* not our transcnn-small"),
+        ("hat-net-tiny", "earlier TransCNN"),
+    ],
+)
+def test_the_authors_transcnn_is_named_as_the_cause_of_a_misfit(model, cause, tmp_path):
+    names = ["blocks.0.0.attn.grid_norm.weight", "ds2.residual.weight"]
+    torch.save({"model": dict.fromkeys(names, torch.ones(64))}, tmp_path / "theirs.pth")
+    with pytest.raises(InputError, match=cause):
+        hvexport.create_model(model, tmp_path / "theirs.pth")
+
+
 def test_the_class_count_comes_from_the_checkpoint(tmp_path):
     trained = hvexport.create_model("mixformer-b0", num_classes=7, depths=(1, 1, 1, 1))
     torch.save({"model": prefixed("module.", trained.state_dict())}, tmp_path / "w.pth")
