@@ -3,6 +3,8 @@
 DATA/weights/NAME-flowers.safetensors      reference models trained on five kinds of flower
 DATA/data/flowers/{calibration,val}        images for those
 DATA/data/imagenet/{calibration,val}       images for pretrained models
+DATA/data/coco/{calibration,val}           images for detectors and segmenters
+DATA/data/coco/annotations/instances_val.json
 """
 
 from dataclasses import dataclass, field
@@ -21,7 +23,9 @@ class Case:
         return self.options | ({"weights": checkpoint} if self.images == "flowers" else {})
 
     def folders(self, data: Path) -> dict:
-        return {part: data / "data" / self.images / part for part in ("calibration", "val")}
+        folder = data / "data" / self.images
+        val = "annotations/instances_val.json" if self.images == "coco" else "val"
+        return {"calibration": folder / "calibration", "val": folder / val}
 
 
 HEADLINE = {
@@ -44,7 +48,14 @@ WIDER = {
     "maxvit-pico": Case("timm:maxvit_rmlp_pico_rw_256", options=UNTRAINED),
     "swin-v2-t": Case("torchvision.models:swin_v2_t", options=UNTRAINED),
 }
-CASES = HEADLINE | WIDER
+EXAMPLES = Path(__file__).parents[1] / "examples"
+DENSE = {
+    "mixformer-fcos": Case(str(EXAMPLES / "mixformer_fcos.toml"), "coco"),
+    "segmenter": Case(str(EXAMPLES / "swin_segmenter.toml"), "coco"),  # train it first
+    "detr-480x640": Case("hf:facebook/detr-resnet-50", "coco", {"size": "480x640"}),
+}
+GROUPS = {"wider": WIDER, "dense": DENSE}
+CASES = HEADLINE | WIDER | DENSE
 
 
 def markdown(headings: list[str], rows: list[list[str]]) -> str:

@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py DATA [CASE...]
 
-The comparison is with the fastest stock file on the same runtime that is within the budget. The
-native target is compared with the fastest on either runtime.
+Each runtime and its plugin are compared with the fastest stock file on that runtime that is within
+the budget. The native target is compared with the fastest on either runtime.
 """
 
 import argparse
@@ -12,15 +12,17 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from cases import CASES, HEADLINE, WIDER, markdown
+from cases import CASES, GROUPS, HEADLINE, markdown
 
 RUNTIMES = ("onnxruntime", "openvino")
 TARGETS = (*RUNTIMES, "native")
-SHORTLISTED = 3
+SHORTLISTED = 2
 SIDE = 1024
 
 
@@ -47,122 +49,121 @@ def closest(times, ours, peers):
     return min(ratios.items(), key=lambda item: item[1])
 
 
+def shortlist(case, data, folder):
+    """The fastest stock files that are within the budget, and the inputs to time them on.
+
+    Each has a key of (runtime, name, whether it is true FP32).
+    """
+    from stock import StockAccuracy, StockTools
+
+    from hvexport.build.recipe import apply_recipe
+    from hvexport.data.dataset import open_samples
+    from hvexport.options.build import BuildOptions
+    from hvexport.options.declaration import options_from
+    from hvexport.runtime.bench.timing import time_interleaved
+    from hvexport.sources.opening import open_model
+
+    model, _, given = apply_recipe(case.model, None, case.model_options(data))
+    options = options_from(BuildOptions, given)
+    with open_model(model, options.of_model()) as source:
+        calibration, val = (
+            open_samples(path, source.inputs, source.preprocessing, source.labels)
+            for path in case.folders(data).values()
+        )
+        batches = [feeds for feeds, _ in calibration.batches(source.batch)]
+        inputs = list(batches[0].values())
+        stock = {
+            (runtime, name, exact): session
+            for runtime, name, exact, session in StockTools(source, batches, folder).sessions(
+                case.threads
+            )
+        }
+        calls = {key: partial(session.infer, inputs) for key, session in stock.items()}
+        screening = time_interleaved(calls, 0, min_rounds=2, min_runs=2)
+        accuracy = StockAccuracy(source, val, source.task.with_defaults(options.budget), folder)
+        ranked, kept = sorted(stock, key=lambda key: min(screening[key].round_ms)), []
+        for runtime in RUNTIMES:
+            own = [key for key in ranked if key[0] == runtime]
+            passing = (k for k in own if k[2] or accuracy.passes("/".join(k[:2]), stock[k]))
+            kept += [*islice(passing, SHORTLISTED), *[key for key in own if key[2]][:2]]
+    return {key: calls[key] for key in kept}, inputs
+
+
+def rows_of(manifest):
+    """For each row of the table, its FP32 candidate and the one that the build found fastest."""
+    groups = defaultdict(list)
+    for item in manifest.kept:
+        groups[item.target + " plugin" * item.name.endswith("-plugin")].append(item)
+    return {
+        row: (own[0], min(own, key=lambda item: item.latency.p50_ms)) for row, own in groups.items()
+    }
+
+
 def measure(name, data, work, seconds, targets):
     import onnx_ir as ir
-    from stock import StockTools
 
     import hvexport
-    from hvexport.data.dataset import open_samples
     from hvexport.graph.shapes import infer_shapes
-    from hvexport.options.model import ModelOptions
     from hvexport.quantize.points import total_macs
     from hvexport.runtime.bench.timing import time_interleaved
     from hvexport.runtime.bundle.folder import Bundle
-    from hvexport.runtime.tasks.validation import compare
-    from hvexport.sources.source import open_source
 
     case, folder = CASES[name], work / name
-    options, images = case.model_options(data), case.folders(data)
+    options = {"threads": case.threads, **case.model_options(data), **case.folders(data)}
+    options |= {"targets": targets, "plugins": not set(targets or RUNTIMES).isdisjoint(RUNTIMES)}
     start = time.perf_counter()
-    settings = {"targets": targets, "threads": case.threads, **options, **images}
-    bundle = Bundle(hvexport.build(case.model, folder / "bundle", **settings))
-    build_seconds, manifest = time.perf_counter() - start, bundle.manifest
-    with open_source(case.model, ModelOptions(**options)) as source:
-        calibration, val = (
-            open_samples(p, source.inputs, source.preprocessing) for p in images.values()
-        )
-        batches = [feeds for feeds, _ in calibration.batches(manifest.batch)]
-        tools = StockTools(source, batches, folder / "stock")
-        stock = {(t, label): (exact, s) for t, label, exact, s in tools.sessions(case.threads)}
-        inputs = list(batches[0].values())
-        calls = {key: partial(session.infer, inputs) for key, (_, session) in stock.items()}
-        screening = time_interleaved(calls, 0, min_rounds=2)
-
-        def within_budget(key):
-            def run(feeds):
-                return dict(
-                    zip(source.outputs, stock[key][1].infer(list(feeds.values())), strict=True)
-                )
-
-            found = compare(
-                reference,
-                {"stock": run},
-                val,
-                manifest.batch,
-                source.task,
-                exact={},
-                with_metrics=source.trained,
-            )
-            return found["stock"].result("int8", manifest.budget).passed
-
-        exact_run, known = bundle.open(next(c for c in manifest.kept if c.name == "fp32")).run, {}
-
-        def reference(feeds):
-            key = hash(tuple(array.tobytes() for array in feeds.values()))
-            if key not in known:
-                known[key] = exact_run(feeds)
-            return known[key]
-
-        candidates = {}
-        for target in RUNTIMES:
-            ranked = sorted(
-                (k for k in stock if k[0] == target), key=lambda k: min(screening[k].round_ms)
-            )
-            passing = filter(within_budget, ranked)
-            keys = [key for key, _ in zip(passing, range(SHORTLISTED), strict=False)]
-            keys += [key for key in ranked if stock[key][0]][:2]
-            candidates |= {key: calls[key] for key in keys}
-        for target in targets:
-            ours = hvexport.load(bundle.folder, target=target, threads=case.threads)
-            exact = next(c for c in bundle.candidates([target]) if c.name == "fp32")
-            candidates[target, "ours"] = partial(ours, *inputs)
-            candidates[target, "ours in fp32"] = partial(
-                bundle.open(exact, case.threads).infer, inputs
-            )
-    times = time_interleaved(candidates, seconds)
+    bundle = Bundle(hvexport.build(case.model, folder / "bundle", **options))
+    result = {"build_s": time.perf_counter() - start, "rows": {}}
+    stock, inputs = shortlist(case, data, folder / "stock")
+    rows = rows_of(bundle.manifest)
+    ours = {
+        item.key: partial(bundle.open(item, case.threads).infer, inputs)
+        for pair in rows.values()
+        for item in pair
+    }
+    times = time_interleaved(stock | ours, seconds)
     portable = ir.load(bundle.path("model.onnx"))
     infer_shapes(portable)
-    result = {"build_s": build_seconds}
     result["floor_ms"] = total_macs(portable.graph) / peak_rate(case.threads)
-    for target in targets:
-        rivals = [target] if target in RUNTIMES else RUNTIMES
-        peers = [key for key in times if key in stock and key[0] in rivals]
-        best, speedup = closest(times, (target, "ours"), peers)
-        exact_peers = [key for key in peers if stock[key][0]]
-        chosen = next(c for c in bundle.candidates([target]) if manifest.is_selected(c))
-        result[target] = {
-            "ms": times[target, "ours"].p50_ms,
+    for row, (exact, chosen) in rows.items():
+        peers = [key for key in stock if chosen.target in (key[0], "native")]
+        if not peers:
+            continue
+        best, speedup = closest(times, chosen.key, peers)
+        result["rows"][row] = {
+            "ms": times[chosen.key].p50_ms,
             "precision": chosen.shown_precision,
             "error": chosen.accuracy.error,
-            "stock": "/".join(best),
+            "stock": "/".join(best[:2]),
             "stock_ms": times[best].p50_ms,
             "speedup": speedup,
-            "fp32_speedup": closest(times, (target, "ours in fp32"), exact_peers)[1],
+            "fp32_speedup": closest(times, exact.key, [key for key in peers if key[2]])[1],
         }
     return result
 
 
-def table(results, targets):
-    rows = []
+def table(results):
+    lines, targets = [], sorted({row for result in results.values() for row in result["rows"]})
     for target in targets:
         for name, result in results.items():
-            own = result[target]
-            rows.append(
-                [
-                    *(name, target, f"{own['ms']:.1f} ({own['precision']})"),
-                    f"{own['stock_ms']:.1f} ({own['stock']})",
-                    f"**{own['speedup']:.2f}x**",
-                    f"{own['fp32_speedup']:.2f}x",
-                    f"{own['ms'] / result['floor_ms']:.1f}x",
-                    f"{own['error']:.3f}",
-                ]
-            )
+            if own := result["rows"].get(target):
+                lines.append(
+                    [
+                        *(name, target, f"{own['ms']:.1f} ({own['precision']})"),
+                        f"{own['stock_ms']:.1f} ({own['stock']})",
+                        f"**{own['speedup']:.2f}x**",
+                        f"{own['fp32_speedup']:.2f}x",
+                        f"{own['ms'] / result['floor_ms']:.1f}x",
+                        f"{own['error']:.3f}",
+                    ]
+                )
     headings = ["model", "runtime", "hvexport ms", "best stock ms", "speed-up", "FP32 against FP32"]
-    text = markdown([*headings, "over the floor", "logit error"], rows)
-    references = [results[name] for name in list(HEADLINE)[:3] if name in results]
-    for target in targets if len(references) == 3 else ():
-        mean = statistics.geometric_mean(r[target]["speedup"] for r in references)
-        text += f"\n\nGeometric mean of the three reference models on {target}: {mean:.2f}x"
+    text = markdown([*headings, "over the floor", "error"], lines)
+    references = [results[name]["rows"] for name in list(HEADLINE)[:3] if name in results]
+    for target in targets:
+        if len(speedups := [own[target]["speedup"] for own in references if target in own]) == 3:
+            mean = statistics.geometric_mean(speedups)
+            text += f"\n\nGeometric mean of the three reference models on {target}: {mean:.2f}x"
     return text
 
 
@@ -170,14 +171,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument(
-        "cases", nargs="*", default=list(HEADLINE), help=f"or any of {', '.join(WIDER)}"
+        "cases", nargs="*", default=list(HEADLINE), help=f"any of {', '.join([*GROUPS, *CASES])}"
     )
     parser.add_argument("--work", type=Path, default=Path("out/speed"))
     parser.add_argument("--seconds", type=float, default=30, help="of the final benchmark")
-    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS)
+    parser.add_argument("--targets", nargs="*", choices=TARGETS, default=())
     parser.add_argument("--alone", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    names = list(WIDER) if args.cases == ["wider"] else args.cases
+    names = [name for given in args.cases for name in GROUPS.get(given, [given])]
     for name in names:
         if args.alone:
             result = measure(name, args.data, args.work, args.seconds, args.targets)
@@ -187,8 +188,7 @@ def main():
             settings += ["--targets", *args.targets]
             subprocess.run([sys.executable, __file__, args.data, name, *settings], check=True)
     if not args.alone:
-        results = {name: json.loads((args.work / f"{name}.json").read_text()) for name in names}
-        print(table(results, args.targets))
+        print(table({name: json.loads((args.work / f"{name}.json").read_text()) for name in names}))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import logging
 import warnings
 from functools import partial
@@ -11,6 +12,7 @@ import hvexport  # noqa: F401  (switches the tools' telemetry off)
 
 # isort: split
 import nncf
+import numpy as np
 import onnx
 import onnxsim
 import openvino as ov
@@ -20,8 +22,12 @@ from onnxruntime import quantization as ort_quantization
 from hvexport.runtime.backends.openvino.session import HINT, precisions
 from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.backends.session import SessionError
+from hvexport.runtime.machine import this_machine
+from hvexport.runtime.tasks.output_error import relative_error
+from hvexport.runtime.tasks.validation import compare
 
 NO_REUSE = {"enable_mem_reuse": False}  # hvexport sets it, and so might an expert
+_FIRST_IMAGES, _RANKING_BATCHES, _LAYERS_TO_RESTORE, _ERROR_GOAL = 8, 4, 12, 0.1
 
 
 class _Reader(ort_quantization.CalibrationDataReader):
@@ -32,12 +38,57 @@ class _Reader(ort_quantization.CalibrationDataReader):
         return next(self._batches, None)
 
 
+class _WithFlatOutputs(torch.nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        self.module, self._forward = source.traceable()
+
+    def forward(self, x):
+        return tuple(self._forward([x]).values())
+
+
+class StockAccuracy:
+    """Whether stock files meet a bundle's limits. The answers for this CPU are kept on disk."""
+
+    def __init__(self, source, val, budget, folder: Path):
+        self.source, self.val, self.budget, self._expected = source, val, budget, {}
+        self.file = folder / f"accuracy-{'-'.join(this_machine().instruction_sets)}.json"
+        self.known = json.loads(self.file.read_text()) if self.file.exists() else {}
+
+    def passes(self, name: str, session) -> bool:
+        if name not in self.known:
+            # A file that is far off on a few images is not run on the rest.
+            first = self._compare(session, self.val.shuffled()[:_FIRST_IMAGES])
+            close = first.budget_used("int8", self.budget) < 2
+            found = close and self._compare(session, self.val).result("int8", self.budget).passed
+            self.known[name] = found
+            self.file.write_text(json.dumps(self.known))
+        return self.known[name]
+
+    def _compare(self, session, samples):
+        def run(feeds):
+            return dict(zip(source.outputs, session.infer(list(feeds.values())), strict=True))
+
+        source = self.source
+        labels = source.task.read_labels(samples, source.labels) if source.trained else None
+        settings = {"exact": {}, "with_metrics": source.trained, "labels": labels}
+        found = compare(self._reference, {"": run}, samples, source.batch, source.task, **settings)
+        return found[""]
+
+    def _reference(self, feeds):
+        key = hash(tuple(array.tobytes() for array in feeds.values()))
+        if key not in self._expected:
+            self._expected[key] = self.source.run(feeds)
+        return self._expected[key]
+
+
 class StockTools:
     """Each recipe writes one file into `folder`, where it is kept for the next run."""
 
     def __init__(self, source, batches: list[dict], folder: Path):
         self.source, self.batches, self.folder = source, batches, folder
         self.example = torch.from_numpy(next(iter(batches[0].values())))
+        self.module = _WithFlatOutputs(source).eval()
         self.exported = str(folder / "export.onnx")
 
     def sessions(self, threads: int):
@@ -47,12 +98,15 @@ class StockTools:
         warnings.simplefilter("ignore")
         for name, write in self._recipes().items():
             file, is_float = self.folder / name, "int8" not in name
+            if (failed := file.with_suffix(".failed")).exists():
+                continue
             try:
                 if not file.exists():
                     with contextlib.redirect_stdout(io.StringIO()):
                         write(str(file))
             except Exception as error:  # a tool that cannot convert the model is left out
                 print(f"{name} failed: {str(error)[:100]!r}")
+                failed.write_text(str(error))
                 continue
             ways = [("onnxruntime", "", None), ("onnxruntime", " without reuse", NO_REUSE)]
             ways *= file.suffix == ".onnx"
@@ -73,6 +127,7 @@ class StockTools:
             )
             for fix in (nncf.OverflowFix.DISABLE, nncf.OverflowFix.ENABLE)
         )
+        has_vnni = any("vnni" in name for name in this_machine().instruction_sets)
         return {
             "export.onnx": self._export,
             "onnxsim.onnx": lambda file: onnx.save(onnxsim.simplify(self.exported)[0], file),
@@ -92,6 +147,9 @@ class StockTools:
             # Without VNNI, 8-bit weights can saturate and miss the budget.
             "nncf-int8-7-bit.xml": partial(transformer, advanced_parameters=seven_bit),
             "dynamic-int8-7-bit.onnx": partial(self._dynamic, per_channel=True, reduce_range=True),
+            "nncf-int8-accuracy-control.xml": partial(
+                self._accuracy_control, tuned if has_vnni else seven_bit
+            ),
         }
 
     @property
@@ -103,7 +161,7 @@ class StockTools:
         names = list(self.batches[0])
         export = partial(
             torch.onnx.export,
-            *(self.source.module, (example,), file),
+            *(self.module, (example,), file),
             input_names=names,
             external_data=False,
             verbose=False,
@@ -123,7 +181,10 @@ class StockTools:
 
     def _convert(self, file):
         shape = [-1 if self._is_dynamic else len(self.example), *self.example.shape[1:]]
-        model = ov.convert_model(self.source.module, example_input=self.example, input=shape)
+        example = torch.cat([self.example] * 2) if self._is_dynamic else self.example
+        dynamic = ({0: torch.export.Dim.AUTO},) if self._is_dynamic else None
+        program = torch.export.export(self.module, (example,), dynamic_shapes=dynamic)
+        model = ov.convert_model(program, input=shape)
         ov.save_model(model, file, compress_to_fp16=False)
 
     def _nncf(self, file, **options):
@@ -131,3 +192,28 @@ class StockTools:
         model = ov.Core().read_model(self.exported)
         model = nncf.quantize(model, data, subset_size=len(self.batches), **options)
         ov.save_model(model, file, compress_to_fp16=False)
+
+    def _accuracy_control(self, parameters, file):
+        """NNCF returns layers to float until the outputs are close to its own FP32 ones."""
+        model = ov.Core().read_model(self.exported)
+        exact = ov.compile_model(model, "CPU", {HINT: "f32"})
+        examples = [(feeds, exact(feeds)[0]) for feeds in self.batches[: 4 * _RANKING_BATCHES]]
+
+        def validate(compiled, items):
+            scores = [1 - min(relative_error(compiled(x)[0], y), 1) for x, y in items]
+            return float(np.mean(scores)), scores
+
+        quantized = nncf.quantize_with_accuracy_control(
+            model,
+            nncf.Dataset(self.batches),
+            nncf.Dataset(examples, lambda example: example[0]),
+            validate,
+            max_drop=_ERROR_GOAL,
+            subset_size=len(self.batches),
+            model_type=nncf.ModelType.TRANSFORMER,
+            advanced_quantization_parameters=parameters,
+            advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(
+                max_num_iterations=_LAYERS_TO_RESTORE, ranking_subset_size=_RANKING_BATCHES
+            ),
+        )
+        ov.save_model(quantized, file, compress_to_fp16=False)

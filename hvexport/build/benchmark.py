@@ -51,7 +51,7 @@ def benchmark(
         return calls
 
     unoptimized = [item for item in candidates if item.is_unoptimized]
-    ran = [item for item in candidates if item.facts]
+    ran = [item for item in candidates if item.facts and item.role != "alternative"]
     separately = bool(unoptimized) and staging.path(PORTABLE).stat().st_size > _LARGEST_FOR_ONE_RUN
     if not (calls := calls_of(ran if separately else unoptimized + ran)):
         return Timings()

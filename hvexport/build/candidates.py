@@ -55,6 +55,9 @@ def make_candidates(
         if variant := tuner.choose(request):
             name = request.precision + request.target.suffix
             made += _compile(name, variant, options, input_format, staging)
+            for name, other in tuner.for_other_cpus(variant):
+                (own,) = _compile(name, other, options, input_format, staging).candidates
+                made += CandidateResults([replace(own, role="alternative")])
         elif request.precision in options.named_precisions and not request.target.suffix:
             name = lowering.portable.source.name
             raise InputError(f"{name} has no layer large enough for {request.precision}")

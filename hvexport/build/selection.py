@@ -7,7 +7,12 @@ from hvexport.targets.registry import TARGETS
 
 def select_candidates(manifest: Manifest, options: BuildOptions) -> None:
     for target in manifest.targets:
-        kept = [item for item in manifest.kept if item.target == target]
+        own = [item for item in manifest.kept if item.target == target]
+        kept = [item for item in own if item.role != "alternative"]
+        if others := [item.key for item in own if item.role == "alternative"]:
+            manifest.notes.append(
+                f"kept for other CPUs, where `bench --select` may choose them: {', '.join(others)}"
+            )
         eligible = [item for item in kept if item.precision in options.named_precisions] or kept
         times = {item.name: item.latency.p50_ms for item in eligible if item.latency}
         if len(times) < len(eligible):

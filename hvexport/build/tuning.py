@@ -1,6 +1,7 @@
 """Autotunes the lowering for latency, then returns layers to float until accuracy passes."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -52,6 +53,10 @@ def recorded_tuning(options: BuildOptions) -> Tuning:
     }
 
 
+def _identity(variant: Variant) -> tuple[str, str]:
+    return variant.model.digest(), str(variant.settings)
+
+
 class Tuner:
     def __init__(self, lowering: Lowering, recorded: Tuning) -> None:
         self.notes: list[str] = []
@@ -73,7 +78,8 @@ class Tuner:
             # A recorded value that this machine or release lacks is replaced by the default.
             known = {k: value for k, value in recorded.items() if value in parameters.get(k, ())}
             return self._lowering.variant(target, precision, default | known, level)
-        if (variant := self._lowering.variant(target, precision, default)) is None:
+        first = default | target.preferred_here(precision)
+        if (variant := self._lowering.variant(target, precision, first)) is None:
             return None
         # FP32 is seldom selected when a narrower precision is built too, so in that case only its
         # starting graph is tuned.
@@ -82,7 +88,7 @@ class Tuner:
         names = [name for name in parameters if name != GRAPH and thorough] + [GRAPH] * (
             GRAPH in parameters
         )
-        if changes := [{name: value} for name in names for value in parameters[name][1:]]:
+        if changes := [{n: value} for n in names for value in parameters[n] if value != first[n]]:
             log.info("tuning %s/%s", target.name, precision)
             search = self._fastest if target.can_be_timed() else self._cheapest
             try:
@@ -90,6 +96,23 @@ class Tuner:
             except _BusyError:
                 self.notes.append(f"{BUSY}, so {target.name}/{precision} was not tuned")
         return self._within_budget(variant)
+
+    def for_other_cpus(self, chosen: Variant) -> Iterator[tuple[str, Variant]]:
+        """Untuned variants by name. A replay has only those that were recorded."""
+        target, options = chosen.target, self._options
+        can_validate = self._datasets.validation_is_real or not self._source.trained
+        is_replay = target.key(chosen.precision) in self._recorded
+        for name, precision, config in target.for_other_cpus(chosen.precision, chosen.config):
+            wanted = precision == chosen.precision or (
+                can_validate and not options.named_precisions
+            )
+            if is_replay and f"{target.name}/{name}" not in self._recorded:
+                continue
+            if not wanted or options.this_cpu_only:
+                continue
+            variant = self._lowering.variant(target, precision, config, chosen.fallback_level)
+            if variant and _identity(variant) != _identity(chosen):
+                yield name, variant
 
     def _fastest(self, first: Variant, changes: list[dict[str, Any]]) -> Variant:
         """Times each change against the best so far, so that only two models are ever loaded."""
@@ -129,7 +152,7 @@ class Tuner:
 
     def _open_new(self, variant: Variant | None, seen: set[tuple[str, str]]) -> _OpenVariant | None:
         """None for a variant that fails, or that is the same as an earlier one."""
-        if variant is None or (digest := (variant.model.digest(), str(variant.settings))) in seen:
+        if variant is None or (digest := _identity(variant)) in seen:
             return None
         seen.add(digest)
         try:

@@ -66,13 +66,6 @@ def is_coco_json(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def coco_ids(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, int]]:
-    """The image ids by `file_name`, and the category ids by name, for writing COCO results."""
-    coco = read_coco(Path(path).expanduser())
-    images = {image.file_name: image.id for image in coco.images}
-    return images, {name: id_ for id_, name in coco.categories.items()}
-
-
 def read_coco(path: Path) -> CocoFile:
     data = _parse(path)
     if not _lists_images(data) or not data["images"]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -37,6 +37,12 @@ class Compiled:
     can_run_here: bool = True
     notes: list[str] = field(default_factory=list)
     kernel_counts: KernelCounts | None = None
+
+
+class Alternative(NamedTuple):
+    name: str
+    precision: str
+    config: TuningConfig
 
 
 class Target(ABC):
@@ -85,6 +91,14 @@ class Target(ABC):
 
     def default_config(self, precision: str) -> dict[str, Any]:
         return {name: values[0] for name, values in self.tuning_parameters(precision).items()}
+
+    def preferred_here(self, precision: str) -> dict[str, Any]:
+        """The values that usually beat the defaults on this CPU. Tuning starts from them."""
+        return {}
+
+    def for_other_cpus(self, precision: str, config: TuningConfig) -> list[Alternative]:
+        """What another kind of CPU would want in place of the candidate that was tuned here."""
+        return []
 
     @abstractmethod
     def lower(

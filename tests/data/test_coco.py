@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 
 from hvexport import InputError
 from hvexport.data.categories import match_categories, names_in_order
-from hvexport.data.coco import coco_ids, is_coco_json
+from hvexport.data.coco import is_coco_json
 from hvexport.data.coco_masks import draw_mask
 from hvexport.runtime.tasks.ground_truth import IGNORED
 
@@ -152,14 +152,10 @@ def test_the_names_that_categories_give_lead_back_to_the_same_classes(ids, class
             match_categories(categories, classes, None, "")
 
 
-def test_names_and_ids(tmp_path):
+def test_category_names_and_telling_coco_json_from_other_files(tmp_path):
     path = dataset(tmp_path)
     assert samples(path).category_names(6) == ["background", "cat", "couch", "N/A", "N/A", "dog"]
     assert samples(path).category_names(9) is None
-    assert coco_ids(path) == (
-        {"a.jpg": 10, "b.jpg": 11, "c.jpg": 12},
-        {"cat": CAT, "couch": SOFA, "dog": DOG},
-    )
     others = [write(tmp_path / "table.json", '{"images": 50}'), write(tmp_path / "cut.json", "{")]
     assert is_coco_json(path) and not any(map(is_coco_json, [*others, tmp_path, "absent.json"]))
 

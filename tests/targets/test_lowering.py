@@ -11,6 +11,7 @@ from hvexport.rewrites.affines import fold_affines
 from hvexport.targets.onnxruntime.broadcasts import pack_broadcasts
 from hvexport.targets.onnxruntime.norms import norms_by_instance
 from hvexport.targets.openvino.epilogues import separate_transposes
+from hvexport.targets.openvino.linears import linears_by_convolution
 from hvexport.targets.openvino.pools import pool_by_convolution
 from hvexport.targets.openvino.quantizers import (
     gather_bytes,
@@ -51,6 +52,14 @@ def test_few_rows_several_outputs_and_quantized_layers_are_left_alone():
     for model, quantized in ((dot_product(16), ()), (dot_product(256, 2), ())):
         assert_left_alone(model, partial(pack_dot_products, quantized=quantized))
     assert_left_alone(dot_product(256), partial(pack_dot_products, quantized={"w"}))
+
+
+@given(st.integers(1, 70), st.integers(1, 9), st.sampled_from([1, 2, "batch"]))
+def test_a_linear_becomes_a_convolution(rows, outputs, batch):
+    model = dot_product(rows, outputs, batch)
+    converted = rewritten(model, partial(linears_by_convolution, keys={"w"}))
+    assert ops(converted) == ["Transpose", "Conv", "Transpose", "Sigmoid"]
+    assert_left_alone(model, partial(linears_by_convolution, keys=()))
 
 
 def gated(rows, width, gate, batch=1):

@@ -71,7 +71,7 @@ def _program(
         tables.define(_records(list(map(variant, modules)))),
         len(plan.phases),
         tables.numbers(accumulate(map(len, plan.phases), initial=0)),
-        tables.define(_records(list(map(_task, tasks, firsts)))),
+        tables.define(_records(list(map(_task, tasks, firsts, strict=False)))),
         len(program.operators),
         len(program.inputs),
         tables.define(_records(list(map(port, program.inputs)))),

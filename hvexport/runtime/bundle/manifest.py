@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hvexport.runtime.backends.base import ModelFile
+from hvexport.runtime.backends.plugins import has_plugin
 from hvexport.runtime.bench.timing import Latency
 from hvexport.runtime.formats import BUNDLE_FORMAT
 from hvexport.runtime.machine import Machine
@@ -101,8 +102,9 @@ class Candidate:
     layers: list[LayerRecord] = field(default_factory=list)
     rejected: str | None = None
     roles: list[str] = field(default_factory=list)
-    role: Literal["deployable", "unoptimized"] = "deployable"
-    """An unoptimized export is built and timed only for comparison."""
+    role: Literal["deployable", "unoptimized", "alternative"] = "deployable"
+    """An unoptimized export is built and timed only for comparison. An alternative is for another
+    kind of CPU: the build validates it, and leaves the timing to `bench` on the device."""
     kernel_counts: KernelCounts | None = None
 
     @property
@@ -197,4 +199,7 @@ class Manifest:
 def default_candidate(candidates: Sequence[Candidate]) -> Candidate:
     """The candidate that is usually fastest on a CPU, for when timings are unreliable."""
     order = ("int8", "fp32", "bf16", "mixed", "fp16")
-    return min(candidates, key=lambda candidate: order.index(candidate.shown_precision))
+    return min(
+        candidates,
+        key=lambda item: (order.index(item.shown_precision), not has_plugin(item.roles)),
+    )

@@ -29,17 +29,27 @@ _Z95 = 1.96
 
 
 @dataclass(frozen=True)
-class Classification(Task):
+class ClassScores(Task):
     """The first output in `scores` gives the prediction, and has `classes` columns."""
 
+    classes: int = 0
+
+    @property
+    def label_count(self) -> int:
+        return self.classes
+
+    def min_samples(self, budget: Budget) -> int:
+        return samples_for(max(1 - self.min_agreement(budget), 0.01))
+
+
+@dataclass(frozen=True)
+class Classification(ClassScores):
     name: ClassVar[str] = "classification"
     needs: ClassVar[str] = "a float output with a score for each of two or more classes"
     metric_names: ClassVar[tuple[str, ...]] = (
         "agreement", "top1", "reference_top1", "top1_loss", "top1_loss_interval",
     )  # fmt: skip
     columns: ClassVar[Mapping[str, Column]] = {**AGREEMENT, "top1": Column("top-1", ".1%")}
-
-    classes: int = 0
 
     @classmethod
     def recognise(cls, model: ModelDescription) -> "Classification | None":
@@ -57,13 +67,6 @@ class Classification(Task):
         if names and not _sums_to_one(np.atleast_2d(model.outputs[names[0]])[0]):
             doubt = _DOUBT
         return cls(scores=tuple(names), doubt=doubt, classes=widths[names[0]]) if names else None
-
-    @property
-    def label_count(self) -> int:
-        return self.classes
-
-    def min_samples(self, budget: Budget) -> int:
-        return samples_for(max(1 - self.min_agreement(budget), 0.01))
 
     def read_labels(self, samples: LabelledSamples, names: Sequence[str] | None) -> Array | None:
         return samples.class_indices(self.classes, names)

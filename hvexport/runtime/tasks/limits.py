@@ -18,7 +18,7 @@ def at_least(
     """For a metric that is 1 when nothing changed. An `excused` change does not count."""
     shown, bound = format(value, style), format(least, style)
     failure = None if value >= least or excused else f"{what} is {shown}, under {bound}"
-    used = 0.0 if excused else _share(1 - value, 1 - least)
+    used = 0.0 if excused else share_used(1 - value, 1 - least)
     return Limit(f"{what} {shown} (at least {bound})", used, failure)
 
 
@@ -27,7 +27,7 @@ def loss_within(what: str, loss: float, most: float, *, excused: bool = False) -
     failure = f"{what} falls {100 * loss:.2f} points, over {100 * most:g}"
     points = round(100 * loss, 1) + 0.0  # adding zero turns -0.0 into 0.0
     summary = f"{what} loss {points} points (at most {100 * most:g})"
-    return Limit(summary, _share(loss, most), None if loss <= most or excused else failure)
+    return Limit(summary, share_used(loss, most), None if loss <= most or excused else failure)
 
 
 def samples_for(limit: float) -> int:
@@ -35,5 +35,5 @@ def samples_for(limit: float) -> int:
     return math.ceil(round(1 / limit, 6))
 
 
-def _share(loss: float, allowed: float) -> float:
+def share_used(loss: float, allowed: float) -> float:
     return math.inf if math.isnan(loss) else loss / max(allowed, 1e-12)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tasks.budget import Budget
-from hvexport.runtime.tasks.limits import Limit
+from hvexport.runtime.tasks.limits import Limit, share_used
 from hvexport.runtime.tensor_spec import Array, Feeds
 
 Metrics = dict[str, Any]
@@ -53,7 +53,7 @@ class UserMeter(Meter):
         failure = f"{self._name} is {value:.4g}, further than {most:g} from {ideal:.4g}"
         limit = Limit(
             f"{self._name} {value:.4g} (within {most:g} of {ideal:.4g})",
-            math.inf if math.isnan(distance) else distance / max(most, 1e-12),
+            share_used(distance, most),
             None if distance <= most else failure,
         )
         return {"metric": value, "reference_metric": ideal}, [limit]

@@ -6,10 +6,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from hvexport.runtime.tasks.base import AGREEMENT, Column, ModelDescription, Request, Task
+from hvexport.runtime.tasks.base import AGREEMENT, Column, ModelDescription, Request
 from hvexport.runtime.tasks.budget import Budget
+from hvexport.runtime.tasks.classification import ClassScores
 from hvexport.runtime.tasks.ground_truth import LabelledSamples
-from hvexport.runtime.tasks.limits import Limit, at_least, loss_within, samples_for
+from hvexport.runtime.tasks.limits import Limit, at_least, loss_within
 from hvexport.runtime.tasks.meter import Meter, Metrics, Truths
 from hvexport.runtime.tasks.results import Scores
 from hvexport.runtime.tasks.scores import is_probability, score_candidates, sigmoid
@@ -19,7 +20,7 @@ _CLEAR_CHANGE = 0.1  # a decision that flips with a smaller change of probabilit
 
 
 @dataclass(frozen=True)
-class Multilabel(Task):
+class Multilabel(ClassScores):
     """Only the user or the model's source can name this task: its logits look like any others."""
 
     name: ClassVar[str] = "multilabel"
@@ -29,7 +30,6 @@ class Multilabel(Task):
     columns: ClassVar[Mapping[str, Column]] = {**AGREEMENT, "map": Column("mAP", ".1%")}
     default_agreement: ClassVar[float] = 0.95
 
-    classes: int = 0
     has_sigmoid: bool = False
     """Whether the model gives probabilities, and not logits."""
     threshold: float = 0.5
@@ -42,13 +42,6 @@ class Multilabel(Task):
         name = (score_candidates(widths, len(model.labels)) or list(widths))[0]
         has_sigmoid = name != "logits" and is_probability(model.rows(name))
         return cls(scores=(name,), classes=widths[name], has_sigmoid=has_sigmoid)
-
-    @property
-    def label_count(self) -> int:
-        return self.classes
-
-    def min_samples(self, budget: Budget) -> int:
-        return samples_for(max(1 - self.min_agreement(budget), 0.01))
 
     def read_labels(self, samples: LabelledSamples, names: Sequence[str] | None) -> Array | None:
         return samples.label_sets(self.classes, names)

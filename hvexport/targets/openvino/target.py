@@ -1,5 +1,6 @@
 """OpenVINO, tuned on its CPU plug-in."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,10 @@ from hvexport.runtime.backends.base import MODEL, WEIGHTS, ModelFile, with_role
 from hvexport.runtime.backends.openvino import session
 from hvexport.runtime.backends.openvino.session import HINT, core
 from hvexport.runtime.backends.session import as_session_error
-from hvexport.targets.base import Compiled, Target, TuningConfig
+from hvexport.runtime.machine import this_machine
+from hvexport.targets.base import Alternative, Compiled, Target, TuningConfig
 from hvexport.targets.openvino.epilogues import finish_before_transposing, separate_transposes
+from hvexport.targets.openvino.linears import linears_by_convolution
 from hvexport.targets.openvino.pools import pool_by_convolution
 from hvexport.targets.openvino.quantizers import (
     gather_bytes,
@@ -49,6 +52,12 @@ def _saving(point: QuantizationPoint, encoding: Encoding) -> float:
     return arithmetic + 0.03 * point.weights - quantizing
 
 
+def _lacks_vnni() -> bool:
+    flags = this_machine().instruction_sets
+    is_capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("AVX2", "AVX512_CORE")
+    return "avx2" in flags and (is_capped or not any("vnni" in flag for flag in flags))
+
+
 class OpenVino(Target):
     name = "openvino"
     cost_model = CostModel(_saving, {"SiLU": 0.12, "Gelu": 0.087, "hinge": 0.033, "hinges": 0.055})
@@ -68,7 +77,19 @@ class OpenVino(Target):
         if precision == "int8":
             halves = [name for name in _HINTS if name in self.auto_precisions()]
             parameters |= {"depthwise": (True, False), "floats": ("fp32", *halves)}
+            parameters["linears"] = ("matmul", "conv")
         return parameters
+
+    def preferred_here(self, precision: str) -> dict[str, Any]:
+        return {"linears": "conv"} if precision == "int8" and _lacks_vnni() else {}
+
+    def for_other_cpus(self, precision: str, config: TuningConfig) -> list[Alternative]:
+        if precision == "fp32" and "fp16" not in self.auto_precisions():  # ARM and GPUs have it
+            return [Alternative("fp16", "fp16", config)]
+        if precision != "int8":
+            return []
+        form = "matmul" if config["linears"] == "conv" else "conv"
+        return [Alternative(f"int8-{form}", "int8", {**config, "linears": form, "floats": "fp32"})]
 
     def lower(
         self, model: ir.Model, config: TuningConfig, integers: Mapping[str, Integers]
@@ -79,6 +100,8 @@ class OpenVino(Target):
             max_pool_by_reduction(model)
         restructure(model, LayoutStyle(config["pointwise"]))
         mean_by_matrix(model)
+        if config.get("linears") == "conv":
+            linears_by_convolution(model, integers)
         finish_before_transposing(model)
         pack_dot_products(model, integers)
         insert_qdq(model, integers, signed=False)
