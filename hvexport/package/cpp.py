@@ -77,16 +77,17 @@ class CppProject(Format):
         model = load(writer.bundle, target)
         chosen = model.candidate
         writer.write_labels("model/labels.txt")
+        test = write_test_data(writer, model)
         values = _RUNTIMES[chosen.target](writer, chosen) | {
             "candidate": chosen,
             "has_plugin": has_plugin(chosen.roles),
             "files": writer.copy_files(chosen, "model", list(filter(_is_shipped, chosen.roles))),
-            "test": write_test_data(writer, model),
+            "test": test,
             "max_pixels": MAX_PIXELS,
             "reorders_passes": int(PIL.__version__.split(".")[0]) >= _PILLOW_REORDERS_PASSES,
         }
         files = [*_SHARED_FILES, *(_IMAGE_FILES if manifest.preprocessing else ())]
-        files += ["example/predict.cpp"] * values["test"].takes_images
+        files += ["example/predict.cpp"] * test.takes_images
         for file in files:
             writer.render(file, f"cpp/{file}", **values)
         writer.render(f"include/{writer.name}_model.h", "cpp/include/model.h", **values)

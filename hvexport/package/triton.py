@@ -11,6 +11,7 @@ from hvexport.runtime.backends.openvino.backend import OpenVinoBackend
 from hvexport.runtime.backends.tensorrt.backend import TensorRtBackend
 from hvexport.runtime.backends.tensorrt.options import EngineOptions
 from hvexport.runtime.bundle.manifest import Candidate, Manifest
+from hvexport.runtime.errors import InputError
 from hvexport.runtime.records import from_json
 from hvexport.runtime.tensor_spec import TensorSpec
 
@@ -48,8 +49,7 @@ def _openvino(writer: Writer, candidate: Candidate) -> _Backend:
 def _tensorrt(writer: Writer, candidate: Candidate) -> _Backend:
     options = from_json(EngineOptions, candidate.settings, candidate.key)
     ranges = {
-        spec.name: options.shapes.get(spec.name)
-        or [[batch, *spec.shape[1:]] for batch in (1, 1, options.max_batch)]
+        spec.name: options.shapes.get(spec.name) or _batch_range(spec, options.max_batch)
         for spec in writer.bundle.manifest.inputs
         if any(isinstance(size, str) for size in spec.shape)
     }
@@ -61,8 +61,16 @@ def _tensorrt(writer: Writer, candidate: Candidate) -> _Backend:
         "An engine fits one TensorRT version and one GPU, so build it on the server first, as "
         "README.md shows."
     )
-    batches = [size for own in ranges.values() if isinstance(size := own[-1][0], int)]
-    return _Backend("KIND_GPU", max_batch=min(batches, default=0), engine_flags=flags)
+    max_batch = min((largest[0] for *_, largest in ranges.values()), default=0)
+    return _Backend("KIND_GPU", max_batch=max_batch, engine_flags=flags)
+
+
+def _batch_range(spec: TensorSpec[int | str], max_batch: int) -> list[list[int]]:
+    """The smallest, usual and largest shape of an input whose only dynamic axis is the batch."""
+    sizes = [size for size in spec.shape[1:] if isinstance(size, int)]
+    if len(sizes) < len(spec.shape) - 1:
+        raise InputError(f"an engine needs the range of {spec.name}'s size: build with --shapes")
+    return [[batch, *sizes] for batch in (1, 1, max_batch)]
 
 
 _BACKENDS: dict[str, Callable[[Writer, Candidate], _Backend]] = {

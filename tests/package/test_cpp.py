@@ -245,7 +245,7 @@ def test_a_detectors_sorted_boxes_may_come_in_another_order(tmp_path):
         corners=corners,
         classes=np.zeros((1, 8, 1)),
     )
-    task = task_record(Detection(layout="rows", names=(("rows",),)))
+    task = task_record(Detection(layout="rows", names=(("rows", "", ""),)))
     feeds = {"x": np.full((1, 8, 8, 3), 200, np.uint8)}
     bundle = write_bundle(tmp_path / "detector", model, feeds, ["openvino"], task_record=task)
     project = compiled(hvexport.package(bundle, tmp_path / "project"), "self_test")
