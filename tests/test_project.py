@@ -1,14 +1,17 @@
-"""The shape of the code base, and the README's commands."""
+"""The shape of the code base, and the docs."""
 
 import ast
+import os
 import re
+import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from PIL import Image
+from compiling import linux_only
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
@@ -95,16 +98,51 @@ def test_links_in_the_docs_lead_somewhere():
             )
 
 
-def test_the_readmes_commands_work(tmp_path):
-    Image.new("RGB", (320, 240), "olive").save(tmp_path / "photo.jpg")
-    readme = (ROOT / "README.md").read_text()
-    shell = "".join(re.findall(r"```sh\n(.*?)```", readme, re.DOTALL))
-    commands = re.findall(r"^hvexport (.*)", shell, re.MULTILINE)
-    examples = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    assert len(commands) >= 3 and examples
-    runs = [["-m", "hvexport", *shlex.split(line, comments=True)] for line in commands]
-    for arguments in [*runs, *(["-c", example] for example in examples)]:
-        done = subprocess.run(
-            [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True
-        )
-        assert done.returncode == 0, (arguments, done.stderr)
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text()
+    pages = {page.name for page in ROOT.glob("docs/*.md")} - {"README.md"}
+    assert not [name for name in pages if f"]({name}" not in index]
+
+
+@pytest.mark.parametrize("script", ["docs/reference.py", "benchmarks/chart.py"])
+def test_generated_pages_are_up_to_date(script):
+    for path, content in runpy.run_path(str(ROOT / script))["pages"]().items():
+        assert path.read_text(encoding="utf-8") == content, f"run: python {script}"
+
+
+TUTORIAL_MODEL = """
+import hybrids, torch
+
+def make_net():
+    return torch.nn.Sequential(torch.nn.AvgPool2d(224 // hybrids.SIZE), hybrids.Hybrid())
+"""
+
+
+@linux_only
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_the_tutorials_commands_work(tmp_path, monkeypatch, capfd, brief_benchmarks):
+    """hvexport's own commands run in this process, which has already imported PyTorch."""
+    import hybrids
+    import torch
+
+    from hvexport.cli import app
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("CMAKE_BUILD_TYPE", "None")  # quick to compile
+    Path("net.py").write_text(TUTORIAL_MODEL)
+    torch.save(hybrids.trained().state_dict(prefix="1."), "best.pth")
+    shutil.copy(hybrids.write_images(Path("images"), 24, seed=1) / "red/0.png", "photo.jpg")
+    tutorial = (ROOT / "docs/tutorial.md").read_text()
+    for language, block in re.findall(r"```(\w*)\n(.*?)```", tutorial, re.DOTALL):
+        lines = map(shlex.split, block.splitlines())
+        for command in [["python3", "-c", block]] if language == "python" else lines:
+            if command[0] == "hvexport":
+                status = app(command[1:], standalone_mode=False)
+            else:
+                status = subprocess.run(command).returncode
+            assert status == 0, (command, capfd.readouterr())
+    out, err = capfd.readouterr()
+    assert re.findall(r"^\[(\d)/8\]", err, re.MULTILINE) == list("12345678")
+    assert re.search(r"^native/int8.* pass\n\nSelected native/.*IMAGE`\.$", out, re.MULTILINE)
+    assert re.search(r"^red [01]\.\d+$", out, re.MULTILINE) and out.endswith(": pass\n")
