@@ -30,7 +30,7 @@ PREPROCESSING = Preprocessing((8, 8), (0.0,) * 3, (1.0,) * 3, crop=1.0)
 
 
 def graph(text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 19]> g {text}')
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 19]> g {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in weights.items())
     for index, node in enumerate(model.graph.node):
         node.name = f"blocks.{index}/{node.op_type}_{index}"

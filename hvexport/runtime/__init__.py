@@ -1,6 +1,13 @@
 """The code that runs on a device. It supports Python 3.10 and imports neither torch nor onnx."""
 
 import os
+import sys
+
+OLDEST_PYTHON = (3, 10)
+PYTHON_TOO_OLD = "hvexport needs Python 3.10 or later, and this is "
+
+if sys.version_info < OLDEST_PYTHON:  # an application may import it from `bench.pyz`
+    raise ImportError(PYTHON_TOO_OLD + sys.version.split()[0])
 
 # The runtimes read these on import, and hvexport always imports this package before them.
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")

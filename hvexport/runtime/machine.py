@@ -35,6 +35,10 @@ class Machine:
             if name not in ("python", "numpy")
         )
 
+    def same_cpu(self, other: "Machine") -> bool:
+        """Whether both have one kind of CPU. On ARM, only the board may tell two kinds apart."""
+        return replace(self, cores=other.cores, versions=other.versions) == other
+
     def __str__(self) -> str:
         return f"{self.board or self.cpu}, {self.cores} core{'s' * (self.cores != 1)}"
 

@@ -25,6 +25,15 @@ class Kernel:
     ms: float
 
 
+@dataclass(frozen=True)
+class CpuFallback:
+    """Layers that the device left to the CPU."""
+
+    description: str
+    is_main_work: bool
+    """If so, the model cannot be said to run on the device."""
+
+
 class Session(ABC):
     """A compiled model. Outputs belong to the caller: a later call never overwrites them."""
 
@@ -34,6 +43,8 @@ class Session(ABC):
     """Version, device, threads and float precision, as read back from the runtime."""
     built_engine: bytes | None = None
     """An engine that had to be built for this device, and is worth keeping."""
+    cpu_fallback: CpuFallback | None = None
+    """Known after the first run."""
 
     @abstractmethod
     def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -45,6 +56,10 @@ class Session(ABC):
 
     def compute_ms(self) -> float | None:
         """The last call's time on an accelerator, without transfers."""
+        return None
+
+    def int8_share(self, feeds: Mapping[str, Array]) -> float | None:
+        """The share of MACs that run in INT8, if the runtime may choose float instead."""
         return None
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:

@@ -11,12 +11,14 @@ import numpy as np
 from hvexport.runtime.backends.base import ENGINE, ModelFile
 from hvexport.runtime.backends.registry import check_threads, find_backend
 from hvexport.runtime.backends.session import Session, SessionError
+from hvexport.runtime.bench.crashes import find_crashes
 from hvexport.runtime.bench.flags import DEFAULT_SECONDS, MAX_BATCH
 from hvexport.runtime.bench.probe import probe
 from hvexport.runtime.bench.profile import by_module, by_precision
 from hvexport.runtime.bench.results import BenchResult, Choice, Measurement
 from hvexport.runtime.bench.timing import Speedup, time_interleaved
 from hvexport.runtime.bundle.availability import portable, runnable
+from hvexport.runtime.bundle.execution import how_it_ran
 from hvexport.runtime.bundle.folder import PORTABLE, Bundle
 from hvexport.runtime.bundle.manifest import Candidate, default_candidate
 from hvexport.runtime.bundle.stored_parity import stored_parity
@@ -79,6 +81,7 @@ class _Bench:
             batch: self._feeds(batch) for batch in options.batches or [self.manifest.batch]
         }
         self.engines: Engines = {}
+        self.crashes: dict[str, str] = {}
         self.result = BenchResult(
             self.manifest.title, self.manifest.build_id, this_machine(), thermals()
         )
@@ -87,13 +90,16 @@ class _Bench:
     def run(self) -> tuple[BenchResult, Engines]:
         kept = self.here.candidates(self.bundle)
         references = [portable(target) for target in self.here.devices if _runs_onnx_on_cpu(target)]
-        for index, threads in enumerate(dict.fromkeys(self.options.threads or [usable_cores()])):
+        counts = list(dict.fromkeys(self.options.threads or [usable_cores()]))
+        self.crashes = find_crashes(self.bundle, references + kept, max(counts), self.here.devices)
+        for index, threads in enumerate(counts):
             # A GPU's time does not depend on the CPU's threads.
             to_run = [
                 c for c in references + kept if not index or find_backend(c.target).runs_on_cpu
             ]
             to_run.sort(key=lambda candidate: list(self.here.devices).index(candidate.target))
             candidates = [self._open_and_check(candidate, threads) for candidate in to_run]
+            candidates = [c for c in candidates if c.candidate.key not in self.result.skipped]
             self.result.busy |= is_busy(threads)
             timed = [pair for batch in self.batches for pair in self._time(candidates, batch)]
             self.result.busy |= is_busy(threads)
@@ -134,6 +140,9 @@ class _Bench:
             is_reference=candidate.name == PORTABLE,
             accuracy_checked=candidate.checked != "unchecked",
         )
+        if candidate.key in self.crashes:
+            record.failures = [self.crashes[candidate.key]]
+            return _OpenCandidate(candidate, record)
         files = candidate.model_files(self.bundle.path)  # hashing must not count as load time
         start = time.perf_counter()
         try:
@@ -146,11 +155,24 @@ class _Bench:
         except SessionError as error:
             record.failures = [str(error)]
             return _OpenCandidate(candidate, record)
+        if session.cpu_fallback and session.cpu_fallback.is_main_work:
+            self.result.skipped[candidate.key] = session.cpu_fallback.description
+            return _OpenCandidate(candidate, record)
         record.error, record.failures = parity.error, parity.failures
+        self._record_execution(candidate, session, record)
         if session.built_engine:
             self.engines[candidate.key] = session.built_engine
             files.append(ModelFile(ENGINE, session.built_engine))
         return _OpenCandidate(candidate, record, session if parity.passed else None, files)
+
+    def _record_execution(
+        self, candidate: Candidate, session: Session, record: Measurement
+    ) -> None:
+        ran = how_it_ran(candidate, session, self.samples[0][0])
+        record.int8_share, record.is_fallback = ran.int8_share, ran.is_fallback
+        record.accuracy_checked = ran.accuracy_checked
+        record.precision = replace(candidate, int8_share=ran.int8_share or 0).shown_precision
+        self.result.notes += [note for note in ran.notes if note not in self.result.notes]
 
     def _time(
         self, candidates: list[_OpenCandidate], batch: int
@@ -196,6 +218,7 @@ class _Bench:
             self.result.passed = False
             self.result.notes.append(f"no {target} candidate passes on this machine")
             return
+        timed = [pair for pair in timed if not pair[0].is_fallback] or timed
         best, latency = min(timed, key=lambda pair: pair[1].p50_ms)
         if self.result.busy and find_backend(target).runs_on_cpu:
             name = self._default(target, {m.candidate for m, _ in timed}).name

@@ -38,6 +38,10 @@ class Measurement:
     speedup: float | None = None
     load_s: float | None = None
     peak_mb: float | None = None
+    int8_share: float | None = None
+    """The share of an INT8 candidate's MACs that ran in INT8."""
+    is_fallback: bool = False
+    """It ran without its precision, or partly on the CPU, so it is selected only if it must be."""
     facts: dict[str, Any] = field(default_factory=dict)
     time_by_precision: dict[str, float] = field(default_factory=dict)
     modules: list[ModuleTime] = field(default_factory=list)
@@ -130,7 +134,7 @@ def result_rows(result: BenchResult) -> list[Row]:
         row = Row(item.key, item.precision, _result_text(item), result.is_fastest(item))
         row.threads, row.batch, row.error = item.threads, item.batch, item.error
         row.load_s, row.peak_mb, row.compute_ms = item.load_s, item.peak_mb, item.compute_ms
-        row.throughput, row.speedup = item.throughput, item.speedup
+        row.throughput, row.speedup, row.int8_share = item.throughput, item.speedup, item.int8_share
         if latency := item.latency:
             row.latency_ms, row.p90_ms, row.p99_ms = latency.p50_ms, latency.p90_ms, latency.p99_ms
             row.margin = latency.margin

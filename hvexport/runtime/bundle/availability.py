@@ -8,7 +8,6 @@ from hvexport.runtime.backends.registry import BACKENDS, find_backend
 from hvexport.runtime.bundle.folder import PORTABLE, Bundle, DamagedFileError
 from hvexport.runtime.bundle.manifest import Candidate
 from hvexport.runtime.errors import InputError
-from hvexport.runtime.progress import log
 
 
 @dataclass
@@ -53,7 +52,7 @@ def runnable(
                 raise
             found.skipped[target] = str(error)
     if not found.devices:
-        raise _nothing_runs(found.skipped.values())
+        raise nothing_runs(found.skipped.values())
     return found
 
 
@@ -73,25 +72,7 @@ def require_target(bundle: Bundle, target: str, rebuild: bool = False) -> dict[s
     return problems
 
 
-def first_runnable(bundle: Bundle, targets: Sequence[str]) -> str:
-    """Says so if it passes over machine code, which needs nothing to be installed."""
-    problems = {}
-    for target in targets:
-        try:
-            require_target(bundle, target)
-        except DamagedFileError:
-            raise
-        except InputError as error:
-            problems[target] = str(error)
-            continue
-        for skipped, problem in problems.items():
-            if find_backend(skipped).runs_bundled_code:
-                log.warning("using %s, because %s", target, problem)
-        return target
-    raise _nothing_runs(problems.values())
-
-
-def _nothing_runs(problems: Iterable[str]) -> InputError:
+def nothing_runs(problems: Iterable[str]) -> InputError:
     return InputError(f"nothing in the bundle runs here: {'; '.join(problems)}")
 
 

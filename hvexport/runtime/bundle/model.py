@@ -7,15 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from hvexport.runtime.backends.registry import find_backend
+from hvexport.runtime.backends.registry import check_threads
 from hvexport.runtime.backends.session import Session
-from hvexport.runtime.bundle.availability import first_runnable, require_target
 from hvexport.runtime.bundle.folder import Bundle
+from hvexport.runtime.bundle.loading import open_best
 from hvexport.runtime.bundle.manifest import Candidate, Manifest
-from hvexport.runtime.bundle.stored_parity import stored_parity
 from hvexport.runtime.errors import CheckFailed, InputError
-from hvexport.runtime.machine import this_machine
-from hvexport.runtime.progress import log
 from hvexport.runtime.tasks.base import Request, batch_row
 from hvexport.runtime.tasks.preprocessing import ImageSource, Preprocessing, read_pixels
 from hvexport.runtime.tasks.results import Result
@@ -148,7 +145,8 @@ def load(
 
     `device` is an OpenVINO device, an ONNX Runtime provider or a CUDA device's number.
     `candidate` names another candidate, or a precision. Anywhere but on the machine that
-    selected it, the model is first checked against the bundle's stored outputs.
+    selected it, the model is first checked against the bundle's stored outputs. If a candidate
+    cannot run here, the next one is used, with a warning.
 
     The native target is machine code. If someone else built it, it runs only with `trust`, or if
     `target` names it. So are plugins, which then run only with `trust`.
@@ -160,70 +158,5 @@ def load(
     manifest = opened.manifest
     if device and not target and len(manifest.targets) > 1:
         raise InputError(f"device {device!r} belongs to one runtime: name the target as well")
-    target = target or _fastest_target(opened, candidate)
-    own = opened.candidates([target])
-    chosen, problems = _choose(own, manifest, candidate), require_target(opened, target)
-    if (problem := problems.get(chosen.key)) and chosen.name != candidate:
-        chosen = _choose([item for item in own if item.key not in problems], manifest, candidate)
-        log.warning("using %s, because %s", chosen.key, problem)
-    selection = manifest.selected.get(target)
-    verified_here = False
-    if selection and manifest.is_selected(chosen) and selection.machine.same_as(this_machine()):
-        ran = chosen.checked == "run" or selection.by == "bench"
-        verified_here = (
-            ran and device in (None, selection.device) and find_backend(target).runs_on_cpu
-        )
-        if selection.by == "bench":
-            threads = selection.threads if threads is None else threads
-            device = device or selection.device
-    session = opened.open(chosen, threads, device)
-    if not verified_here:
-        parity = stored_parity(
-            session, chosen, opened.samples(), manifest.budget, manifest.stored_task
-        )
-        if not parity.passed:
-            raise CheckFailed(
-                f"{chosen.key} gives wrong outputs on this machine ({'; '.join(parity.failures)})"
-                ": run `bench --select` here to choose a candidate that passes"
-            )
-    return Model(manifest, chosen, session)
-
-
-def _choose(candidates: Sequence[Candidate], manifest: Manifest, name: str | None) -> Candidate:
-    if name is not None:
-        matching = [item for item in candidates if item.name == name] or [
-            item for item in candidates if _is_called(item, name)
-        ]
-        if not matching:
-            names = ", ".join(item.name for item in candidates)
-            raise InputError(f"the bundle has no candidate {name!r} for this target, only {names}")
-        candidates = matching
-    # Without the selected one, take the fastest. If none was timed, take the most accurate.
-    return min(
-        candidates,
-        key=lambda item: (
-            not manifest.is_selected(item),
-            item.latency.p50_ms if item.latency else math.inf,
-            item.accuracy.error if item.accuracy else math.inf,
-        ),
-    )
-
-
-def _fastest_target(bundle: Bundle, candidate: str | None) -> str:
-    """Of those that have the named candidate, if any does."""
-    manifest = bundle.manifest
-
-    def rank(target: str) -> tuple[bool, float]:
-        """Latencies that `bench` measured take priority over those of the build."""
-        selection = manifest.selected.get(target)
-        if selection and selection.latency_ms is not None:
-            return False, selection.latency_ms
-        timed = [] if manifest.busy else [item for item in manifest.kept if item.target == target]
-        return True, min((item.latency.p50_ms for item in timed if item.latency), default=math.inf)
-
-    named = (item.target for item in manifest.kept if _is_called(item, candidate))
-    return first_runnable(bundle, sorted(dict.fromkeys(named) or manifest.targets, key=rank))
-
-
-def _is_called(candidate: Candidate, name: str | None) -> bool:
-    return name in (candidate.name, candidate.precision, candidate.shown_precision)
+    check_threads(threads)
+    return Model(manifest, *open_best(opened, target, candidate, threads, device))

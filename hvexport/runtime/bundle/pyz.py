@@ -4,8 +4,23 @@ import io
 import zipfile
 from pathlib import Path
 
+from hvexport.runtime import OLDEST_PYTHON, PYTHON_TOO_OLD
+from hvexport.runtime.errors import InputError
+
 _DEVICE_PACKAGES = ("runtime", "data")
-_MAIN = "from hvexport.runtime.bench.standalone import main\n\nraise SystemExit(main())\n"
+_HINT = ": run bench.pyz with a newer one, or name that with --python if you use --ssh\n"
+# Even Python 2 must be able to parse this.
+_MAIN = f"""\
+import sys
+
+if sys.version_info < {OLDEST_PYTHON}:
+    sys.stderr.write("error: {PYTHON_TOO_OLD}" + sys.version.split()[0] + {_HINT!r})
+    sys.exit({InputError.exit_status})
+
+from hvexport.runtime.bench.standalone import main
+
+sys.exit(main())
+"""
 
 
 def pack_runtime() -> bytes:

@@ -1,15 +1,18 @@
 """Validating a bundle's files again, on this machine and on new images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from hvexport.runtime.backends.registry import BACKENDS
 from hvexport.runtime.backends.session import Session, SessionError
-from hvexport.runtime.bundle.availability import Runnable, first_runnable, portable
+from hvexport.runtime.bench.crashes import find_crashes
+from hvexport.runtime.bundle.availability import Runnable, nothing_runs, portable
+from hvexport.runtime.bundle.execution import Execution, how_it_ran
 from hvexport.runtime.bundle.folder import PORTABLE, Bundle
 from hvexport.runtime.bundle.manifest import Candidate, Manifest
 from hvexport.runtime.bundle.stored_parity import stored_parity
 from hvexport.runtime.errors import CheckFailed, InputError
+from hvexport.runtime.machine import is_installed, this_machine
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import FLATTENED
 from hvexport.runtime.table import Row, accuracy_notes, candidate_row, table_of
@@ -55,21 +58,29 @@ def verify_bundle(
         if len(samples) < needed:
             raise InputError(f"{len(samples)} images are too few to validate on: give {needed}")
 
+    readers = [portable(name) for name, backend in BACKENDS.items() if backend.reads_onnx]
+    crashes = {}
+    if not manifest.machine.same_as(this_machine()):  # the build machine has run them all
+        installed = [item for item in readers if is_installed(item.target)]
+        crashes = find_crashes(bundle, installed + kept, threads, here.devices)
+
     def open_and_check(candidate: Candidate, device: str | None) -> tuple[Session, Accuracy]:
+        if candidate.key in crashes:
+            raise SessionError(crashes[candidate.key])
         session = bundle.open(candidate, threads, device, timed=False)
         return session, stored_parity(
             session, candidate, stored, manifest.budget, manifest.stored_task
         )
 
-    readers = [name for name, backend in BACKENDS.items() if backend.reads_onnx]
-    reference, parity = open_and_check(portable(first_runnable(bundle, readers)), None)
+    reference, parity = _open_reference(readers, open_and_check)
     if not parity.passed:
         raise CheckFailed(f"{PORTABLE} does not give the stored outputs: {parity.failures[0]}")
-    sessions, found = {}, {}
+    sessions, found, ran = {}, {}, dict[str, Execution]()
     for item in kept:
         log.info("loading %s", item.key)
         try:
             sessions[item.key], found[item.key] = open_and_check(item, here.devices[item.target])
+            ran[item.key] = how_it_ran(item, sessions[item.key], stored[0][0])
         except SessionError as error:
             found[item.key] = Accuracy(float("inf"), 0, failures=[str(error)])
     if samples is not None:
@@ -77,9 +88,12 @@ def verify_bundle(
     checked = [replace(item, accuracy=found[item.key], latency=None, layers=[]) for item in kept]
     for item in checked:
         # The stored inputs show only that outputs are unchanged, not that they were ever accurate.
-        if samples is not None or item.checked != "unchecked":
-            item.checked = "run"
+        execution = ran.get(item.key, Execution())
+        item.checked = "run" if samples is not None or execution.accuracy_checked else "unchecked"
+        if execution.int8_share is not None:
+            item.int8_share = execution.int8_share
     result = _result(bundle, parity.error, checked, here.skipped)
+    result.notes += [note for execution in ran.values() for note in execution.notes]
     result.notes.append(
         f"validated against {PORTABLE} on {len(samples)} samples"
         if samples is not None
@@ -88,6 +102,20 @@ def verify_bundle(
     if manifest.task.metric and metric is None:
         result.notes.append(f"{manifest.task.metric} was not checked: give --metric and --val")
     return result
+
+
+def _open_reference(
+    readers: Sequence[Candidate],
+    open_and_check: Callable[[Candidate, None], tuple[Session, Accuracy]],
+) -> tuple[Session, Accuracy]:
+    """`model.onnx`, on the first runtime that can run it."""
+    problems = []
+    for reader in readers:
+        try:
+            return open_and_check(reader, None)
+        except (InputError, SessionError) as error:
+            problems.append(f"{reader.key}: {error}")
+    raise nothing_runs(problems)
 
 
 def _require_values(empty: Sequence[str], manifest: Manifest, inputs: str) -> None:

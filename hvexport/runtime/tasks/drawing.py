@@ -76,7 +76,12 @@ def _write(canvas: "Image", at: tuple[float, float], text: str, colour: tuple[in
     from PIL import ImageDraw, ImageFont
 
     pen, size = ImageDraw.Draw(canvas), max(10, max(canvas.size) // 36)
-    font, text = ImageFont.load_default(size), f" {one_line(text)} "
+    text = f" {one_line(text)} "
+    try:
+        font = ImageFont.load_default(size)
+    except TypeError:  # before Pillow 10.1 there is one small font, which has only Latin-1
+        font, size = ImageFont.load_default(), 10
+        text = text.encode("latin-1", "replace").decode("latin-1")
     width = pen.textlength(text, font)
     left, bottom = max(0, min(at[0], canvas.width - width)), at[1] + 1.25 * size
     pen.rectangle((left, at[1], left + width, bottom), fill=colour)

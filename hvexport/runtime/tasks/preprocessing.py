@@ -267,7 +267,8 @@ def _resize(pixels: np.ndarray, size: tuple[int, int], interpolation: str) -> np
     from PIL import Image
 
     image = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
-    return np.atleast_3d(image.resize(size[::-1], Image.Resampling[interpolation.upper()]))
+    # Pillow 9.0 has no `Image.Resampling`, but every version has the filters in the module.
+    return np.atleast_3d(image.resize(size[::-1], getattr(Image, interpolation.upper())))
 
 
 def _require_pillow(purpose: str) -> None:

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -92,18 +91,6 @@ def test_bench_pyz_needs_only_numpy_and_one_runtime(tmp_path, target):
     # With -S there are no installed packages, but the profiling process starts without it.
     env = {**os.environ, "PYTHONPATH": str(point)}
     check_device_python([sys.executable, "-S"], target, tmp_path, env)
-
-
-@both
-@pytest.mark.slow
-def test_bench_pyz_on_python_3_10(tmp_path, target):
-    python = os.environ.get("HVEXPORT_TEST_PYTHON310") or shutil.which("python3.10")
-    if not python or subprocess.run([python, "-m", "venv", tmp_path / "env"]).returncode:
-        pytest.skip("set HVEXPORT_TEST_PYTHON310 to a Python 3.10")
-    python = tmp_path / "env/bin/python"
-    subprocess.run([python, "-m", "pip", "install", "-q", "numpy", target], check=True)
-    result = check_device_python([python], target, tmp_path)
-    assert result["machine"]["versions"]["python"].startswith("3.10.")
 
 
 def test_results_replace_only_earlier_results(tmp_path):

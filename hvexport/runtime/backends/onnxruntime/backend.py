@@ -45,8 +45,12 @@ class OnnxRuntimeBackend(Backend):
         from hvexport.runtime.backends.onnxruntime import session
 
         status.version, status.builds = session.VERSION, True
-        status.devices = {name: ["fp32", "int8"] for name in session.devices()}
-        if len(status.devices) == 1:
+        for name in session.devices():
+            if name == session.CPU or session.starts(name):
+                status.devices[name] = session.precisions(name)
+            else:
+                status.advice.append(f"{name} does not start: check its driver and libraries")
+        if len(session.devices()) == 1:
             status.advice.append("for --provider CUDA, install onnxruntime-gpu instead")
 
 

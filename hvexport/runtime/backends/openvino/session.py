@@ -6,7 +6,7 @@ import statistics
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import openvino as ov
 
 from hvexport.runtime.backends.base import SessionOptions
 from hvexport.runtime.backends.memory_files import memory_file
+from hvexport.runtime.backends.openvino.int8_share import int8_share
 from hvexport.runtime.backends.session import Kernel, Session, as_session_error, session_error
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tensor_spec import Array
@@ -58,7 +59,7 @@ def cpu_properties(settings: Mapping[str, Any], threads: int | None) -> dict[str
 
 class OpenVinoSession(Session):
     """Takes ONNX or IR. Settings are properties of `compile_model`; floats are true f32 unless
-    they set `INFERENCE_PRECISION_HINT`."""
+    they set `INFERENCE_PRECISION_HINT` to a type that the device has."""
 
     def __init__(
         self, model: Path | bytes, request: SessionOptions, extension: Path | None = None
@@ -66,6 +67,8 @@ class OpenVinoSession(Session):
         threads, settings, profile = request.threads, request.settings, request.profile
         device = _device(request.device)
         config = cpu_properties(settings, threads) | {"PERF_COUNT": profile}
+        if config[HINT] != "f32" and _precision(config[HINT]) not in precisions(device):
+            config[HINT] = "f32"
         if device != "CPU":
             supported = core().get_property(device, "SUPPORTED_PROPERTIES")
             config = {key: value for key, value in config.items() if key in supported}
@@ -74,7 +77,9 @@ class OpenVinoSession(Session):
         with as_session_error(f"OpenVINO cannot load the model on {device}"):
             own = core_with(extension) if extension else core()
             self._compiled = own.compile_model(own.read_model(model), device, config)
+        self._read_model = partial(own.read_model, model)
         self._request = self._compiled.create_infer_request()
+        self._has_extension = extension is not None
         self._busy = threading.Lock()
         self.output_names = [_name(port) for port in self._compiled.outputs]
         self.input_names = [_name(port, self.output_names) for port in self._compiled.inputs]
@@ -97,6 +102,18 @@ class OpenVinoSession(Session):
                 return request.infer().to_tuple()  # type: ignore[no-any-return]
             except RuntimeError as error:
                 raise session_error("OpenVINO cannot run the model", error) from error
+
+    def int8_share(self, feeds: Mapping[str, Array]) -> float | None:
+        if self._has_extension:  # its layers are hidden from OpenVINO, and never fall back
+            return None
+        try:
+            model = self._read_model()
+            if model.is_dynamic():
+                shapes = (ov.PartialShape(list(feeds[name].shape)) for name in self.input_names)
+                model.reshape(dict(enumerate(shapes)))
+            return int8_share(model, self._compiled.get_runtime_model())
+        except RuntimeError:  # not every device can show its compiled graph
+            return None
 
     def profile(self, feeds: Mapping[str, Array], runs: int = 10) -> list[Kernel]:
         for _ in range(3):
