@@ -15,17 +15,21 @@ import tensorrt_rtx as trt
 from cuda.bindings import runtime as real
 from tiny_bundles import colour_scores
 
+from hvexport.runtime.backends.tensorrt.engine import logger
+
 PLAN = b"an engine for the stand-in GPU"
+SIMILAR_PLAN = b"an engine for another model with the same compute capability"
 
 
 class Cuda:
     def __init__(self):
         self.memory, self.queue, self.graphs, self.calls = {}, [], [], []
         self.capturing, self.capturable = False, True
+        self.compiled = []  # the shapes for which kernels were compiled, in any session
 
     def __getattr__(self, name):
         member = getattr(real, name)
-        if isinstance(member, type):
+        if isinstance(member, type | int):
             return member
 
         def call(*arguments):
@@ -54,6 +58,10 @@ class Cuda:
         properties.name = b"Stand-in GPU".ljust(256, b"\0")
         return properties
 
+    def _cudaStreamCreateWithFlags(self, flags):
+        self.blocking = not flags & real.cudaStreamNonBlocking
+        return 1
+
     def _cudaMemcpyAsync(self, to, source, size, kind, stream):
         self.queue.append(lambda: ctypes.memmove(to, source, size))
 
@@ -63,6 +71,7 @@ class Cuda:
 
     def _cudaStreamBeginCapture(self, stream, mode):
         assert not self.queue
+        assert not self.blocking, "this capture would break other threads' default stream"
         self.capturing = True
 
     def _cudaStreamEndCapture(self, stream):
@@ -94,12 +103,18 @@ class Like:
 
 def runtime(cuda):
     def deserialize(plan):
-        return engine(cuda) if plan == PLAN else None
+        if plan == SIMILAR_PLAN:
+            warning = (
+                "Using an engine plan file across different models of devices is not supported"
+            )
+            logger().log(trt.ILogger.WARNING, warning)
+        return engine(cuda) if plan in (PLAN, SIMILAR_PLAN) else None
 
     return Like(REAL_RUNTIME, deserialize_cuda_engine=deserialize)
 
 
 REAL_RUNTIME = trt.Runtime
+SPECIALIZATION = trt.DynamicShapesKernelSpecializationStrategy
 
 
 def engine(cuda):
@@ -113,14 +128,28 @@ def engine(cuda):
         get_tensor_mode=modes.get,
         get_tensor_dtype=lambda name: trt.float32,
         get_tensor_profile_shape=lambda name, index: [trt.Dims([n, 3, 8, 8]) for n in (1, 1, 16)],
-        create_execution_context=lambda: context(cuda),
+        create_runtime_config=runtime_config,
+        create_execution_context=lambda config: context(cuda, config),
         create_engine_inspector=lambda: Like(
             trt.EngineInspector, get_engine_information=lambda kind: layers
         ),
     )
 
 
-def context(cuda):
+def runtime_config():
+    """Its cache holds the batch sizes that have kernels, one in each byte."""
+    batches = bytearray()
+    cache = Like(trt.IRuntimeCache, serialize=lambda: batches, deserialize=batches.extend)
+    made = Like(
+        trt.IRuntimeConfig,
+        dynamic_shapes_kernel_specialization_strategy=SPECIALIZATION.LAZY,
+        create_runtime_cache=lambda: cache,
+        set_runtime_cache=lambda own: setattr(made, "get_runtime_cache", lambda: own),
+    )
+    return made
+
+
+def context(cuda, config):
     state = SimpleNamespace(shapes={}, addresses={}, ran=False)
 
     def set_input_shape(name, shape):
@@ -135,6 +164,11 @@ def context(cuda):
         assert type(stream) is int and stream, "the default stream cannot be captured"
         assert state.ran or not cuda.capturing, "new shapes must run once before a capture"
         state.ran, x, logits = True, view("x"), view("logits")
+        is_eager = config.dynamic_shapes_kernel_specialization_strategy == SPECIALIZATION.EAGER
+        assert is_eager or not cuda.capturing, "this would capture the fallback kernels"
+        if len(x) not in (cached := config.get_runtime_cache().serialize()):
+            cached.append(len(x))
+            cuda.compiled.append(x.shape)
         cuda.queue.append(lambda: np.copyto(logits, colour_scores(x)))
         if made.profiler:
             made.profiler.report_layer_time("__myl_Fc", 0.25)

@@ -3,6 +3,7 @@ from tiny_bundles import colour_model, graph
 
 from hvexport import InputError
 from hvexport.runtime.backends.session import SessionError
+from hvexport.runtime.backends.tensorrt import cuda
 from hvexport.runtime.backends.tensorrt import engine as tensorrt_build
 from hvexport.runtime.backends.tensorrt.engine import TensorRtUnavailable, build_engine
 from hvexport.runtime.backends.tensorrt.options import EngineOptions
@@ -42,3 +43,16 @@ def test_without_tensorrt_the_cure_is_named(monkeypatch):
     monkeypatch.setattr(tensorrt_build, "is_installed", lambda name: False)
     with pytest.raises(TensorRtUnavailable, match="pip install"):
         tensorrt_build.tensorrt.__wrapped__()
+
+
+def test_a_jetson_is_sent_to_jetpack_and_to_the_bindings_of_its_cuda(monkeypatch):
+    def missing():
+        raise ImportError
+
+    monkeypatch.setattr("platform.release", lambda: "5.15.148-tegra")
+    monkeypatch.setattr(tensorrt_build, "is_installed", lambda name: False)
+    monkeypatch.setattr(cuda, "cudart", missing)
+    with pytest.raises(TensorRtUnavailable, match="apt install nvidia-jetpack") as raised:
+        tensorrt_build.tensorrt.__wrapped__()
+    assert "pip install" not in str(raised.value)
+    assert "JetPack 6, pip install 'cuda-bindings==12.*'" in cuda.gpu_problem()

@@ -1,6 +1,10 @@
-"""Tests that take `gpu` run twice: on a stand-in, and under the `gpu` marker on a real one."""
+"""Tests that take `gpu` run twice: on a stand-in, and under the `gpu` marker on a real one.
+
+On a real one they use whichever TensorRT is installed.
+"""
 
 import gc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +12,7 @@ from tiny_bundles import candidate, colour_model, colour_scores, write_bundle, w
 
 import hvexport
 from hvexport import InputError
+from hvexport.runtime.backends.base import ENGINE, ModelFile
 from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.backends.tensorrt import cuda
 from hvexport.runtime.backends.tensorrt import engine as tensorrt_build
@@ -45,10 +50,10 @@ def gpu(request):
         assert cuda.gpu_problem() is None
 
 
-def with_foreign_engine(manifest, staging):
+def with_foreign_engine(manifest, staging, plan=b"built for another GPU"):
     files = "tensorrt/fp32.onnx", "tensorrt/fp32.engine"
     staging.path(files[0]).write_bytes(colour_model("batch"))
-    staging.path(files[1]).write_bytes(b"built for another GPU")
+    staging.path(files[1]).write_bytes(plan)
     added = candidate("fp32", "tensorrt", "fp32", *files, ms=None, checked="simulated")
     manifest.candidates.append(added)
 
@@ -76,6 +81,31 @@ def test_a_foreign_engine_is_rebuilt_and_select_keeps_the_new_one(gpu, tmp_path)
     assert (model.candidate.target, model.session.built_engine) == ("tensorrt", None)
     verified = hvexport.verify(folder, write_images(tmp_path / "val", 2), targets=["tensorrt"])
     assert verified.rows[-1].result == "pass"
+
+
+def test_an_engine_that_loads_with_a_warning_about_the_gpu_model_is_rebuilt(fake, tmp_path):
+    import fake_gpu
+
+    edit = partial(with_foreign_engine, plan=fake_gpu.SIMILAR_PLAN)
+    folder = write_bundle(tmp_path / "bundle", "batch", edit=edit)
+    assert hvexport.bench(folder, targets=["tensorrt"], seconds=0, select=True).passed
+    model = hvexport.load(folder, "tensorrt")
+    assert model.session.built_engine is None
+    assert (folder / model.candidate.files[-1]).read_bytes() == fake_gpu.PLAN
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_compiled_kernels_are_kept_for_the_next_session(fake, tmp_path, monkeypatch, writable):
+    import fake_gpu
+
+    monkeypatch.setenv("HVEXPORT_CACHE", str(tmp_path / "cache"))
+    if not writable:
+        (tmp_path / "cache").touch()
+    for _ in range(2):
+        session = open_session("tensorrt", [ModelFile(ENGINE, fake_gpu.PLAN)])
+        for x in (X[:1], X[:3]):
+            np.testing.assert_allclose(session.run({"x": x})["logits"], colour_scores(x))
+    assert [shape[0] for shape in fake.compiled] == [1, 3] * (1 if writable else 2)
 
 
 def test_the_profile_gives_each_layers_precision(gpu):

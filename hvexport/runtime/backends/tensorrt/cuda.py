@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hvexport.runtime.backends.session import SessionError
+from hvexport.runtime.backends.tensorrt.install import bindings_hint
 from hvexport.runtime.tensor_spec import Array
 
 
@@ -30,11 +31,11 @@ def gpu_problem() -> str | None:
     try:
         status, count = cudart().cudaGetDeviceCount()
     except ImportError:
-        return "NVIDIA's CUDA bindings are missing (pip install cuda-bindings)"
+        return f"NVIDIA's CUDA bindings are missing ({bindings_hint()})"
     except RuntimeError as error:  # the bindings load CUDA's libraries on the first call
         return f"CUDA does not load ({error})"
     if status.name == "cudaErrorInsufficientDriver":
-        return "no NVIDIA driver, or one older than cuda-bindings (see nvidia-smi)"
+        return f"no NVIDIA driver, or one older than cuda-bindings ({bindings_hint()})"
     return f"no NVIDIA GPU ({status.name})" if int(status) or not count else None
 
 
@@ -46,6 +47,12 @@ def owned(owner: object, handle: Any, destroy: str) -> Any:
     """Returns `handle`, and calls the CUDA function `destroy` on it when `owner` is collected."""
     weakref.finalize(owner, getattr(cudart(), destroy), handle).atexit = False
     return handle
+
+
+def create_stream(owner: object) -> Any:
+    """Non-blocking, or capturing it would fail other threads' work on the default stream."""
+    stream = call("cudaStreamCreateWithFlags", cudart().cudaStreamNonBlocking)
+    return owned(owner, stream, "cudaStreamDestroy")
 
 
 class Buffer:

@@ -4,6 +4,7 @@ The graph's own types set the precision. TensorRT-RTX builds without a GPU; the 
 """
 
 import re
+from collections import deque
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -11,14 +12,15 @@ from typing import Any
 
 from hvexport.runtime.backends.session import SessionError
 from hvexport.runtime.backends.tensorrt.cuda import gpu_problem
+from hvexport.runtime.backends.tensorrt.install import tensorrt_hint
 from hvexport.runtime.backends.tensorrt.options import EngineOptions
 from hvexport.runtime.bench.profile import module_of
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.machine import is_installed
 from hvexport.runtime.records import write_atomically
 
-INSTALL = "pip install 'hvexport[tensorrt]', or 'hvexport[tensorrt-rtx]' to build with no GPU"
 _OLDEST = (10, 3)
+_KEPT_WARNINGS = 32
 
 
 class TensorRtUnavailable(InputError):
@@ -30,14 +32,16 @@ def tensorrt() -> Any:
     """The installed bindings. If both are installed: TensorRT with a GPU, TensorRT-RTX without."""
     names = [name for name in ("tensorrt", "tensorrt_rtx") if is_installed(name)]
     if not names:
-        raise TensorRtUnavailable(f"TensorRT is not installed: {INSTALL}")
+        raise TensorRtUnavailable(f"TensorRT is not installed: {tensorrt_hint()}")
     name = names[-1] if len(names) > 1 and gpu_problem() else names[0]
     try:
         trt = import_module(name)
     except (ImportError, OSError) as error:
-        raise TensorRtUnavailable(f"{name} does not load ({error}): {INSTALL}") from error
+        raise TensorRtUnavailable(f"{name} does not load ({error}): {tensorrt_hint()}") from error
     if not is_rtx(trt) and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
-        raise TensorRtUnavailable(f"TensorRT {trt.__version__} is too old: install 10.3 or later")
+        raise TensorRtUnavailable(
+            f"TensorRT {trt.__version__} is older than 10.3: {tensorrt_hint()}"
+        )
     return trt
 
 
@@ -59,10 +63,13 @@ def logger() -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
+            self.warnings: deque[str] = deque(maxlen=_KEPT_WARNINGS)
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.ERROR):
                 self.errors.append(message)
+            elif int(severity) == int(trt.ILogger.WARNING):
+                self.warnings.append(message)
 
     return Logger()
 

@@ -17,6 +17,7 @@ from hvexport.runtime.backends.session import Kernel, Session, SessionError
 from hvexport.runtime.backends.tensorrt.cuda import (
     Buffer,
     call,
+    create_stream,
     cudart,
     gpu_name,
     gpu_problem,
@@ -31,12 +32,14 @@ from hvexport.runtime.backends.tensorrt.engine import (
     tensorrt_version,
 )
 from hvexport.runtime.backends.tensorrt.options import EngineOptions
+from hvexport.runtime.backends.tensorrt.runtime_cache import RuntimeCache, cache_file
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import from_json
 from hvexport.runtime.tensor_spec import Array
 
 _PRECISIONS = {"int8": "int8", "bf16|bfloat": "bf16", "fp16|half": "fp16"}
+_ANOTHER_GPU_MODEL = "across different models of devices"  # part of a warning of TensorRT's
 
 
 class EngineMismatch(SessionError):
@@ -68,17 +71,14 @@ class TensorRtSession(Session):
             options = replace(options, compute_capabilities=["current"] * is_rtx(trt))
             plan = self.built_engine = build_engine(model, options)
         self._runtime = trt.Runtime(logger())
-        self._engine = self._runtime.deserialize_cuda_engine(plan)
-        context = None if self._engine is None else self._engine.create_execution_context()
-        if context is None:
-            raise EngineMismatch(f"the engine does not load on this GPU: {logged_cause()}")
-        self._context = context
+        self._cache: RuntimeCache | None = None
+        self._load(plan, is_engine)
 
         names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
         modes = {name: self._engine.get_tensor_mode(name) for name in names}
         self.input_names = [name for name in names if modes[name] == trt.TensorIOMode.INPUT]
         self.output_names = [name for name in names if modes[name] == trt.TensorIOMode.OUTPUT]
-        self._stream = owned(self, call("cudaStreamCreate"), "cudaStreamDestroy")
+        self._stream = create_stream(self)
         self._start = owned(self, call("cudaEventCreate"), "cudaEventDestroy")
         self._end = owned(self, call("cudaEventCreate"), "cudaEventDestroy")
         self._use_graph = not profile  # a replayed graph reports no layer times
@@ -90,7 +90,8 @@ class TensorRtSession(Session):
         shapes = [array.shape for array in inputs]
         with self._busy:
             call("cudaSetDevice", self._gpu)  # the current device belongs to the calling thread
-            if self._binding is None or self._binding.shapes != shapes:
+            is_new = self._binding is None or self._binding.shapes != shapes
+            if self._binding is None or is_new:
                 self._binding = None  # if `_bind` fails, the old binding is no longer valid
                 self._binding = self._bind(shapes)
             binding, stream = self._binding, self._stream
@@ -109,6 +110,8 @@ class TensorRtSession(Session):
             # TensorRT finishes setting up for new shapes in their first run: capture after it.
             if self._use_graph and binding.graph is None:
                 self._capture(binding)
+            if is_new and self._cache:
+                self._cache.save()
             return [buffer.host.copy() for buffer in binding.outputs]
 
     def compute_ms(self) -> float:
@@ -133,6 +136,21 @@ class TensorRtSession(Session):
         return [
             _kernel(name, layers.get(name, {}), statistics.median(ms)) for name, ms in times.items()
         ]
+
+    def _load(self, plan: bytes, is_stored: bool) -> None:
+        logger().warnings.clear()
+        self._engine = self._runtime.deserialize_cuda_engine(plan)
+        if is_stored and any(_ANOTHER_GPU_MODEL in text for text in logger().warnings):
+            raise EngineMismatch("the engine does not suit this GPU: it was built on another model")
+        self._context: Any = None
+        if self._engine is not None and is_rtx(tensorrt()):
+            file = cache_file(plan, gpu_name(self._gpu)) if is_stored else None
+            self._cache = RuntimeCache(self._engine, file)
+            self._context = self._engine.create_execution_context(self._cache.config)
+        elif self._engine is not None:
+            self._context = self._engine.create_execution_context()
+        if self._context is None:
+            raise EngineMismatch(f"the engine does not load on this GPU: {logged_cause()}")
 
     def _bind(self, shapes: list[tuple[int, ...]]) -> "_Binding":
         for name, shape in zip(self.input_names, shapes, strict=True):
