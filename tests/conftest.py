@@ -50,8 +50,8 @@ def brief_benchmarks():
     from hvexport.build import tuning
     from hvexport.runtime.bench.timing import time_interleaved
 
-    def brief(candidates, seconds):
-        return time_interleaved(candidates, 0, min_runs=1, pause=0)
+    def brief(candidates, seconds, **options):
+        return time_interleaved(candidates, 0, min_runs=1, pause=0, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         for module in (racing, tuning):

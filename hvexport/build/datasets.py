@@ -45,9 +45,9 @@ class Datasets:
         names = dict(zip(self.labels, (i.label or "" for i in self.validation.items), strict=False))
         return [names[index] for index in sorted(names)] if len(names) == classes else None
 
-    def batches(self, most: int | None = None) -> Iterator[Feeds]:
-        """Batches of the calibration set, or of its first `most` samples."""
-        return (feeds for feeds, _ in self.calibration[:most].batches(self.batch))
+    def batches(self, most: int | None = None, start: int = 0) -> Iterator[Feeds]:
+        """Batches of the calibration set, or of its first `most` samples, from `start` on."""
+        return (feeds for feeds, _ in self.calibration[start:most].batches(self.batch))
 
 
 def scaling(source: Source) -> list[float]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from hvexport.build.plan import Request
@@ -19,7 +19,7 @@ from hvexport.runtime.records import from_json
 from hvexport.runtime.tasks.comparison import Comparison
 from hvexport.runtime.tasks.ties import resolve_ties
 from hvexport.runtime.tensor_spec import Feeds
-from hvexport.targets.base import GRAPH
+from hvexport.targets.base import GRAPH, UNOPTIMIZED
 
 _SECONDS_A_COMPARISON = {"normal": 1.6, "high": 5.0}
 _IMAGES_TO_COMPARE, _IMAGES_TO_SEARCH = 12, 100
@@ -62,6 +62,7 @@ class Tuner:
         self.notes: list[str] = []
         self._lowering, self._recorded, self._options = lowering, recorded, lowering.options
         self._datasets, self._source = lowering.datasets, lowering.portable.source
+        self._known: list[tuple[Feeds, Feeds]] = []
 
     def choose(self, request: Request) -> Variant | None:
         """The tuned variant, or None if no layer of the model can run in the precision."""
@@ -81,14 +82,15 @@ class Tuner:
         first = default | target.preferred_here(precision)
         if (variant := self._lowering.variant(target, precision, first)) is None:
             return None
-        # FP32 is seldom selected when a narrower precision is built too, so in that case only its
-        # starting graph is tuned.
+        # FP32 is seldom selected when a narrower precision is built too, so in that case it is
+        # only timed against the unoptimized export.
         thorough = precision != "fp32" or request.is_only or self._options.effort == "high"
         # The graph is tuned last, so that the unoptimized export is timed against the best config.
         names = [name for name in parameters if name != GRAPH and thorough] + [GRAPH] * (
             GRAPH in parameters
         )
-        if changes := [{n: value} for n in names for value in parameters[n] if value != first[n]]:
+        changes = [{n: value} for n in names for value in parameters[n] if value != first[n]]
+        if changes := [change for change in changes if thorough or change[GRAPH] == UNOPTIMIZED]:
             log.info("tuning %s/%s", target.name, precision)
             search = self._fastest if target.can_be_timed() else self._cheapest
             try:
@@ -167,8 +169,14 @@ class Tuner:
         return _OpenVariant(variant, session, 1 + min(used, 1e3) ** 2)
 
     def _is_better(self, other: _OpenVariant, best: _OpenVariant) -> bool:
-        feeds = self._examples[0][0]
+        feeds = self._examples(1)[0][0]
         calls = {n: partial(own.session.run, feeds) for n, own in enumerate((other, best))}
+        # A change must win most rounds, so one that loses the first two is not timed further.
+        new, old = time_interleaved(calls, 0, min_rounds=2).values()
+        pairs = zip(new.round_ms, old.round_ms, strict=True)
+        if all(own * other.penalty > its * best.penalty for own, its in pairs):
+            self._require_quiet()
+            return False
         new, old = time_interleaved(calls, _SECONDS_A_COMPARISON[self._options.effort]).values()
         self._require_quiet()
         return Speedup.of(new.scaled(other.penalty), old.scaled(best.penalty)).is_clear
@@ -219,7 +227,7 @@ class Tuner:
             self._lowering.portable.reference,
         )
         comparison, outputs = Comparison(task, exact=variant.precision == "fp32"), []
-        for feeds, expected in self._examples[: -(-images // self._datasets.batch)]:
+        for feeds, expected in (examples := self._examples(images)):
             got = session.run(feeds)
             if variant.precision == "fp32":
                 got = resolve_ties(got, expected, feeds, reference, budget.fp32_error).outputs
@@ -228,15 +236,15 @@ class Tuner:
         used = comparison.budget_used(variant.precision, budget)
         if not (self._source.trained and self._datasets.calibration_is_real and used < math.inf):
             return used, 0.0
-        return used, task.estimate_budget_used(outputs, [own for _, own in self._examples], budget)
+        return used, task.estimate_budget_used(outputs, [own for _, own in examples], budget)
 
-    @cached_property
-    def _examples(self) -> list[tuple[Feeds, Feeds]]:
+    def _examples(self, images: int) -> list[tuple[Feeds, Feeds]]:
         """Calibration inputs with the reference's outputs, as many as fit in a memory limit."""
-        examples, size = [], 0
-        for feeds in self._datasets.batches(_IMAGES_TO_SEARCH):
-            examples.append((feeds, self._lowering.portable.reference(feeds)))
-            size += sum(array.nbytes for arrays in examples[-1] for array in arrays.values())
+        known, batch = self._known, self._datasets.batch
+        count = -(-images // batch)
+        for feeds in self._datasets.batches(count * batch, start=len(known) * batch):
+            size = sum(x.nbytes for example in known for own in example for x in own.values())
             if size > _KEPT_OUTPUT_BYTES:
                 break
-        return examples
+            known.append((feeds, self._lowering.portable.reference(feeds)))
+        return known[:count]

@@ -29,10 +29,10 @@ def test_the_faster_configuration_is_kept(monkeypatch, tmp_path, rounds, chosen)
         configs[session] = variant.config
         return session
 
-    def made_up(calls, seconds):
+    def made_up(calls, seconds, min_rounds=6):
         norms = {key: configs[call.func.__self__]["norms"] for key, call in calls.items()}
         times = {key: rounds if own == "layer" else [1.0] * 6 for key, own in norms.items()}
-        return {key: summarize([[ms] for ms in own]) for key, own in times.items()}
+        return {key: summarize([[ms] for ms in own[:min_rounds]]) for key, own in times.items()}
 
     monkeypatch.setattr(tuning.Tuner, "_open", remember)
     monkeypatch.setattr(tuning, "time_interleaved", made_up)

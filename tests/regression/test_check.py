@@ -66,7 +66,9 @@ def project(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         fake_timings(patch)
         patch.setattr(
-            tuning, "time_interleaved", lambda calls, _: dict.fromkeys(calls, summarize([[1.0]]))
+            tuning,
+            "time_interleaved",
+            lambda calls, *_, **__: dict.fromkeys(calls, summarize([[1.0]])),
         )
         assert check_recipe(folder / "net.toml", update=True).status == "updated"
     return folder

@@ -19,6 +19,7 @@ _MAX_JITTER_SHARE = 0.25
 
 _WARM_UP_RUNS = 2
 _TURN_SECONDS = 0.15
+_SLOW_MS = 250  # a call this long gains nothing from warm caches, and is a whole turn
 
 
 @dataclass(frozen=True)
@@ -65,36 +66,42 @@ def time_interleaved(
 
     Each candidate gets one turn per round. A turn starts with a `pause`, in which the previous
     runtime's threads stop spinning, and with warm-up runs that refill the caches. Each candidate
-    gets at least `min_rounds` turns of `min_runs` timed calls, however long that takes.
+    gets at least `min_rounds` turns of `min_runs` timed calls, or of one very slow call.
     """
     if not candidates:
         return {}
     names = list(candidates)
     turn = min(seconds / (min_rounds * len(names)) - pause, _TURN_SECONDS)
     rounds: dict[Key, list[list[float]]] = {name: [] for name in names}
-    for run in candidates.values():
-        run()  # the first call allocates and compiles
+    # The first call allocates and compiles.
+    first_ms = {name: _milliseconds(run) for name, run in candidates.items()}
     deadline, done = time.perf_counter() + seconds, 0
     while done < min_rounds or time.perf_counter() < deadline:
         first = done % len(names)  # rotate the order, so that no candidate always goes first
         for name in names[first:] + names[:first]:
             if len(names) > 1 or not done:
                 time.sleep(pause)
-            rounds[name].append(_take_turn(candidates[name], turn, min_runs))
+            rounds[name].append(_take_turn(candidates[name], turn, min_runs, first_ms[name]))
         done += 1
     return {name: summarize(times) for name, times in rounds.items()}
 
 
-def _take_turn(run: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
+def _take_turn(
+    run: Callable[[], object], seconds: float, min_runs: int, first_ms: float
+) -> list[float]:
     end = time.perf_counter() + seconds
-    for _ in range(_WARM_UP_RUNS):
-        run()
-    times: list[float] = []
-    while len(times) < min_runs or time.perf_counter() < end:
-        start = time.perf_counter()
-        run()
-        times.append(1e3 * (time.perf_counter() - start))
-    return times
+    times = [_milliseconds(run)]
+    if min(times[0], first_ms) > _SLOW_MS:
+        return times
+    while len(times) < _WARM_UP_RUNS + min_runs or time.perf_counter() < end:
+        times.append(_milliseconds(run))
+    return times[_WARM_UP_RUNS:]
+
+
+def _milliseconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return 1e3 * (time.perf_counter() - start)
 
 
 def summarize(rounds: Sequence[Sequence[float]]) -> Latency:
