@@ -11,7 +11,7 @@ from hvexport.export.fingerprint import Fingerprint, OutputFingerprint
 from hvexport.graph.statistics import GraphStatistics
 from hvexport.runtime.backends.base import ENGINE
 from hvexport.runtime.bundle.folder import PORTABLE, Bundle
-from hvexport.runtime.bundle.manifest import Candidate
+from hvexport.runtime.bundle.manifest import Candidate, KernelCounts
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BASELINE_FORMAT
 from hvexport.runtime.machine import Machine, this_machine
@@ -50,6 +50,7 @@ class CandidateMetrics:
     float_layers: list[str] | None = None
     speedup: float | None = None
     """Over the unoptimized export, in the same interleaved benchmark."""
+    kernel_counts: KernelCounts | None = None
 
 
 @dataclass
@@ -144,7 +145,7 @@ def _candidate_metrics(bundle: Bundle, candidate: Candidate) -> CandidateMetrics
     files = [file for file in candidate.model_files(bundle.path) if file.role != ENGINE]
     statistics = TARGETS[candidate.target].statistics(files)
     metrics.graph = _graph(statistics, [Path(str(file.content)) for file in files])
-    metrics.checked = candidate.checked
+    metrics.checked, metrics.kernel_counts = candidate.checked, candidate.kernel_counts
     if candidate.precision != "fp32":
         error = candidate.accuracy.error if candidate.accuracy else candidate.stored_error
         metrics.error = None if error is None else significant(error, 3)

@@ -9,6 +9,7 @@ from hvexport.build.recipe import Recipe, Tolerances
 from hvexport.export.fingerprint import Fingerprint
 from hvexport.regression.baseline import Baseline, CandidateMetrics, Graph, installed_versions
 from hvexport.regression.results import Difference
+from hvexport.runtime.bundle.manifest import KernelCounts
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.tasks.budget import Budget
 from hvexport.runtime.tensor_spec import Array
@@ -46,6 +47,9 @@ def differences(
             yield Difference("parity", f"{key} now meets the budget", fails=False)
         else:
             yield from _growth(key, before.graph, after.graph, recipe.tolerances)
+            yield from kernel_changes(
+                key, before.kernel_counts, after.kernel_counts, recipe.tolerances
+            )
             yield from _fallbacks(key, before, after)
             # A CPU without a 16-bit type computes in FP32, and so with less error.
             if (
@@ -145,6 +149,24 @@ def _growth(key: str, old: Graph, new: Graph, tolerances: Tolerances) -> Iterato
         if abs(after - before) > before * allowed:
             text = f"{key}: {before:,} -> {after:,} {unit} ({after - before:+,})"
             yield Difference(cause, text, fails=after > before)
+
+
+def kernel_changes(
+    key: str, old: KernelCounts | None, new: KernelCounts | None, tolerances: Tolerances
+) -> Iterator[Difference]:
+    if old is None or new is None:
+        if new is not None:
+            text = f"{key} has {new}, and the baseline has no count to compare with: run --update"
+            yield Difference("kernels", text, fails=False)
+        elif old is not None:
+            text = f"{key}: the number of kernels is unknown here, so it was not checked"
+            yield Difference("kernels", text, fails=False)
+        return
+    growth = new.kernels - old.kernels
+    unfused = (new.attentions - new.fused_attentions) - (old.attentions - old.fused_attentions)
+    allowed = old.kernels * tolerances.node_growth
+    if abs(growth) > allowed or unfused:
+        yield Difference("kernels", f"{key}: {old} -> {new}", fails=growth > allowed or unfused > 0)
 
 
 def _fallbacks(key: str, old: CandidateMetrics, new: CandidateMetrics) -> Iterator[Difference]:

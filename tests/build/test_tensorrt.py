@@ -1,5 +1,7 @@
 """Engines are built by NVIDIA's compiler, and accuracy is simulated, with no GPU."""
 
+from itertools import cycle
+
 import hybrids
 import numpy as np
 import onnx
@@ -12,6 +14,7 @@ from hvexport.graph.temporary_model import TemporaryModel
 from hvexport.quantize.half import LIMITS, magnitudes, to_half
 from hvexport.runtime.backends.tensorrt.cuda import gpu_problem
 from hvexport.runtime.backends.tensorrt.engine import TensorRtUnavailable
+from hvexport.runtime.bundle.manifest import KernelCounts
 from hvexport.runtime.tasks.output_error import relative_error
 from hvexport.targets.tensorrt import target as tensorrt_target
 from hvexport.targets.tensorrt.simulation import simulate
@@ -37,6 +40,8 @@ def test_every_precision_is_built_and_none_reads_as_a_hardware_pass(build):
     for item in result.manifest.kept:
         assert (result.path / item.files[1]).stat().st_size > 1000
         assert item.latency is None and item.accuracy.agreement == 1
+        assert f"{item.key}: {item.kernel_counts}" in result.manifest.notes
+        assert item.kernel_counts.fused_attentions == (item.name != "fp32")
     assert str(result).count("built, not run; accuracy simulated") == 3
     quantized = onnx.load(result.path / "tensorrt/int8.onnx").graph
     stored = {tensor.data_type for tensor in quantized.initializer}
@@ -113,3 +118,26 @@ def test_rules_that_the_builder_does_not_enforce(changes, axis, fault):
     else:
         with pytest.raises(CheckFailed, match=fault):
             check_quantizers(model.graph)
+
+
+@pytest.mark.skipif(not gpu_problem(), reason="with a GPU the engines are timed")
+@pytest.mark.parametrize(
+    ("kernels", "chosen", "note"),
+    [((5, 9), "lowered", "7 kernels"), ((9, 5), "plain", "7 kernels"), ((), "lowered", "unknown")],
+)
+def test_with_no_gpu_the_graph_with_fewer_kernels_is_kept(
+    build, monkeypatch, kernels, chosen, note
+):
+    in_order = cycle([KernelCounts(count, 0, 0) for count in (*kernels, 7)] if kernels else [None])
+    monkeypatch.setattr(tensorrt_target, "count_kernels", lambda *_: next(in_order))
+    result = build(hybrids.trained(), precision="fp16")
+    assert [item.tuning["graph"] for item in result.manifest.kept] == [chosen] * 2
+    assert any("tensorrt/fp16" in line and note in line for line in result.manifest.notes)
+    stored = onnx.load(result.path / "tensorrt/fp16.onnx").graph.initializer
+    assert onnx.TensorProto.FLOAT16 in {tensor.data_type for tensor in stored}
+
+
+@pytest.mark.gpu
+def test_with_a_gpu_every_precision_is_tuned_run_and_timed(build):
+    kept = build(hybrids.trained()).manifest.kept
+    assert [(item.checked, item.latency is None) for item in kept] == [("run", False)] * 3

@@ -28,6 +28,8 @@ def check(seed):
         lowered = portable.clone()
         target.lower(lowered, form, {})
         assert_same(model, lowered, target.name, target.settings("fp32", form))
+    TARGETS["tensorrt"].lower(portable, {}, {})
+    assert_same(model, portable)
 
 
 @settings(max_examples=200)

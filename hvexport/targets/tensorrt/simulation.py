@@ -1,11 +1,13 @@
 """Simulates an FP16 or Q/DQ model on the CPU exactly as written, without runtime optimizations.
 
 ONNX Runtime runs most FP16 operators in FP32 and drops the casts between them, which would hide
-an overflow. Here every FP16 tensor is really rounded, and Q/DQ is left unfused.
+an overflow. Here every FP16 tensor is really rounded, and Q/DQ is left unfused. Attention's two
+products also keep their running sums in FP16, as TensorRT's fused kernel may.
 """
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,8 +20,11 @@ from hvexport.quantize.half import FLOAT, HALF
 from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.backends.session import Session
 from hvexport.runtime.memory import release_memory
+from hvexport.targets.tensorrt.attention import find_attentions
 
 _EXACT = {"Concat", "Gather", "MaxPool", "Pad", "Relu", "Reshape", "Slice", "Split", "Transpose"}
+_TENSOR_CORE_STEP = 16  # products that one instruction adds before it rounds
+_MOST_STEPS = 32
 
 
 def simulate(file: Path, threads: int | None = None) -> Session:
@@ -34,6 +39,10 @@ def simulate(file: Path, threads: int | None = None) -> Session:
 
 def _in_fp32(model: ir.Model) -> ir.Model:
     graph = model.graph
+    for attention in find_attentions(graph):
+        if attention.mix.outputs[0].dtype == attention.scores.outputs[0].dtype == HALF:
+            _sum_in_steps(attention.scores, is_softmax=False)
+            _sum_in_steps(attention.mix, is_softmax=attention.between[-1].op_type == "Softmax")
     for value in graph.initializers.values():
         if value.dtype == HALF:
             wide = np.asarray(constant(value), np.float32)
@@ -51,6 +60,34 @@ def _in_fp32(model: ir.Model) -> ir.Model:
     graph.sort()
     RemoveUnusedNodesPass()(model)
     return model
+
+
+def _sum_in_steps(product: ir.Node, is_softmax: bool) -> None:
+    """Splits a MatMul into partial sums, each of which is then rounded like any FP16 tensor.
+
+    A fused kernel divides by the softmax's sum last, so the largest weight of each row is 1.
+    """
+    emit, (left, right) = Emitter(product), operands(product)
+    length = left.shape[-1] if left.shape else None
+    if not isinstance(length, int) or len(right.shape or ()) < 2:
+        return
+
+    def half(op_type: str, *inputs: Any) -> ir.Value:
+        value = emit(op_type, *inputs)
+        value.dtype = HALF
+        return value
+
+    peak = half("ReduceMax", left, [-1]) if is_softmax else None
+    weights = half("Div", left, peak) if peak else left
+    step, total = max(_TENSOR_CORE_STEP, -(-length // _MOST_STEPS)), None
+    for start in range(0, length, step):
+        span = [start], [start + step]
+        part = emit(
+            "MatMul", half("Slice", weights, *span, [-1]), half("Slice", right, *span, [-2])
+        )
+        total = half("Add", total, part) if total else half("Identity", part)
+    assert total is not None
+    replace(product.outputs[0], half("Mul", total, peak) if peak else total)
 
 
 def _fold_weights(node: ir.Node) -> None:

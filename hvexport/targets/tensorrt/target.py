@@ -16,6 +16,8 @@ from hvexport.graph.edit import (
     producer,
     sole_consumer,
 )
+from hvexport.graph.files import file_bytes
+from hvexport.graph.shapes import infer_shapes
 from hvexport.graph.temporary_model import TemporaryModel
 from hvexport.options.build import BuildOptions
 from hvexport.quantize.assignment import CostModel
@@ -26,15 +28,32 @@ from hvexport.rewrites.simplify import tidy
 from hvexport.runtime.backends.base import ENGINE, MODEL, ModelFile, with_role
 from hvexport.runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
 from hvexport.runtime.backends.openvino.backend import OpenVinoBackend
+from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.backends.session import Session
 from hvexport.runtime.backends.tensorrt.cuda import gpu_problem
-from hvexport.runtime.backends.tensorrt.engine import TensorRtUnavailable, build_engine
-from hvexport.runtime.errors import CheckFailed
+from hvexport.runtime.backends.tensorrt.engine import TensorRtUnavailable, build_engine, tensorrt
+from hvexport.runtime.backends.tensorrt.session import devices
+from hvexport.runtime.errors import CheckFailed, InputError
 from hvexport.runtime.memory import release_memory
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import to_json
-from hvexport.targets.base import Compiled, Target, TuningConfig
+from hvexport.targets.base import GRAPH, UNOPTIMIZED, Compiled, Target, TuningConfig
 from hvexport.targets.passes.qdq import insert_qdq
+from hvexport.targets.tensorrt.attention import (
+    find_attentions,
+    find_projections,
+    group_single_heads,
+    pad_heads,
+)
+from hvexport.targets.tensorrt.feature_maps import (
+    activate_before_transposing,
+    linears_as_convolutions,
+    pool_by_reduction,
+    upsample_by_gathers,
+)
+from hvexport.targets.tensorrt.kernel_plan import count_kernels
+from hvexport.targets.tensorrt.norms import expand_marked_norms, mark_long_norms
+from hvexport.targets.tensorrt.projections import fold_biases, join_int8_siblings
 from hvexport.targets.tensorrt.simulation import simulate
 
 
@@ -47,12 +66,6 @@ def _saving(point: QuantizationPoint, encoding: Encoding) -> float:
 
 
 class TensorRt(Target):
-    """Attention needs no lowering, since the portable graph has the pattern that TensorRT fuses.
-
-    That is rank 4, with the scale folded into the queries and only a bias between the first MatMul
-    and the softmax.
-    """
-
     name = "tensorrt"
     cost_model = CostModel(_saving, signed=True, depthwise=False, may_saturate=False)
     precisions = ("fp32", "fp16", "int8")
@@ -62,9 +75,17 @@ class TensorRt(Target):
     untimed_choice = "fp16"  # INT8 is often slower at small batches, and only the GPU can tell
     export_note = "not built or run on TensorRT: `hvexport build --target tensorrt` builds it"
 
+    def tuning_parameters(self, precision: str) -> dict[str, tuple[Any, ...]]:
+        if precision == "int8":  # only the portable graph is calibrated
+            return {"fusions": (True, False)}
+        return {GRAPH: ("lowered", UNOPTIMIZED)}
+
     def lower(
         self, model: ir.Model, config: TuningConfig, integers: Mapping[str, Integers]
     ) -> None:
+        integers = dict(integers)
+        if config.get("fusions", True):
+            _prepare_fusions(model, integers)
         insert_qdq(model, integers, signed=True)
         tidy(model)
         _quantize_skips(model.graph)
@@ -73,25 +94,77 @@ class TensorRt(Target):
     def open_for_tuning(
         self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any], timed: bool
     ) -> Session:
-        """Simulated even where there is a GPU, so that every machine makes the same file."""
+        """Simulated even where there is a GPU, so that the fallback level is the same anywhere."""
         return simulate(model.path, threads)
+
+    def can_be_timed(self) -> bool:
+        try:
+            devices()
+        except InputError:
+            return False
+        return True
+
+    def open_for_timing(
+        self, model: TemporaryModel, options: BuildOptions, settings: Mapping[str, Any]
+    ) -> Session:
+        return open_session(self.name, _finished(model)[0], settings=to_json(options.engine))
+
+    def estimated_cost(self, model: TemporaryModel, options: BuildOptions) -> float | None:
+        """The number of kernels. At a small batch, starting them takes much of the time."""
+        try:
+            tensorrt()
+            content, attentions = _finished(model)
+            counts = count_kernels(build_engine(content, options.engine), attentions)
+        except TensorRtUnavailable:
+            return None
+        return None if counts is None else counts.kernels
 
     def compile(
         self, model: TemporaryModel, precision: str, stem: Path, options: BuildOptions
     ) -> Compiled:
-        (file,) = super().compile(model, precision, stem, options).files
-        settings, engine = to_json(options.engine), stem.with_suffix(".engine")
+        file, engine = stem.with_suffix(".onnx"), stem.with_suffix(".engine")
+        settings, (content, attentions) = to_json(options.engine), _finished(model)
+        file.write_bytes(content)
         release_memory()
         try:
             log.info("building the engine for %s/%s", self.name, stem.name)
-            engine.write_bytes(build_engine(file, options.engine, options.timing_cache))
+            plan = build_engine(content, options.engine, options.timing_cache)
         except TensorRtUnavailable as error:
             note = f"no engine was built, so the device will build it: {error}"
             return Compiled({file: MODEL}, settings, can_run_here=False, notes=[note])
-        return Compiled({file: MODEL, engine: ENGINE}, settings, can_run_here=not gpu_problem())
+        engine.write_bytes(plan)
+        counts = count_kernels(plan, attentions)
+        note = f"{self.name}/{stem.name}: {counts or 'kernels and fused attentions unknown'}"
+        return Compiled({file: MODEL, engine: ENGINE}, settings, not gpu_problem(), [note], counts)
 
     def simulate(self, files: Sequence[ModelFile], threads: int | None) -> Session:
         return simulate(Path(str(with_role(files, MODEL)[0])), threads)
+
+
+def _prepare_fusions(model: ir.Model, integers: dict[str, Integers]) -> None:
+    """Heads are padded before their Linears are combined, and grouped once nothing needs those."""
+    for step in (
+        lambda: pad_heads(model, integers),
+        lambda: fold_biases(find_projections(model.graph), integers),
+        lambda: join_int8_siblings(find_projections(model.graph), integers),
+        lambda: group_single_heads(model),
+        lambda: pool_by_reduction(model),
+        lambda: upsample_by_gathers(model),
+        lambda: activate_before_transposing(model),
+        lambda: linears_as_convolutions(model, integers),
+    ):
+        infer_shapes(model)
+        step()
+    infer_shapes(model)
+    mark_long_norms(model)
+
+
+def _finished(stored: TemporaryModel) -> tuple[bytes, int]:
+    """The ONNX file that TensorRT builds, and its number of attentions."""
+    model = stored.load()
+    if expand_marked_norms(model):
+        infer_shapes(model)
+    return file_bytes(model), len(find_attentions(model.graph))
 
 
 def _quantize_skips(graph: ir.Graph) -> None:
