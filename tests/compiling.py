@@ -17,7 +17,7 @@ from hvexport.quantize.plan import Integers, RoundedLayer
 from hvexport.quantize.ranges import Range
 from hvexport.quantize.rounding import round_weights
 from hvexport.runtime.backends.base import ModelFile
-from hvexport.runtime.backends.native.backend import require_instruction_set
+from hvexport.runtime.backends.native.backend import _FLAGS, require_instruction_set
 from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.machine import this_machine
 from hvexport.targets.passes.qdq import insert_qdq
@@ -29,7 +29,7 @@ BY_NAME = {isa.name: isa for isa in INSTRUCTION_SETS}
 def runnable(name):
     """The instruction set itself, or else its schedule with this CPU's plain instructions."""
     isa, here = BY_NAME[name], BY_NAME[require_instruction_set()]
-    if name == here.name or name in this_machine().instruction_sets:
+    if name == here.name or _FLAGS[name] in this_machine().instruction_sets:
         return isa
 
     def dot(sums, steps):

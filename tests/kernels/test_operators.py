@@ -187,7 +187,7 @@ KINDS = [[linear, wide_linear], [convolution], [depthwise], [attention], OTHERS]
 KINDS += [[any_resize, transposed, label_map]]
 
 
-@pytest.mark.parametrize("name", ["avx512_vnni", "avx2", "neon_dot"])  # one of each vector width
+@pytest.mark.parametrize("name", ["avx512_vnni", "avx512", "avx2", "neon_dot"])
 @pytest.mark.parametrize("makers", KINDS, ids=lambda makers: makers[0].__name__)
 def test_float_kernels_are_exact_at_any_shape_and_thread_count(makers, name):
     assert_compiles(several(makers, name, max(10 // len(makers), 3)), name)

@@ -33,11 +33,17 @@ class InstructionSet:
     """Whether `dot` is faster on two steps at once, which it adds in 16 bits."""
 
 
+_MULTIPLY_ADDS = {
+    8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
 def _pmaddubsw(sums: Value, steps: Steps) -> Value:
     """The 16-bit sums cannot overflow, because rounding bounds the weights that share one."""
-    call = sums.code.call
-    pairs = reduce(add, (call("llvm.x86.avx2.pmadd.ub.sw", "i16", 16, *step) for step in steps))
-    return sums + call("llvm.x86.avx2.pmadd.wd", "i32", 8, pairs, pairs.like(1))
+    call, lanes, (of_bytes, of_words) = sums.code.call, sums.lanes, _MULTIPLY_ADDS[sums.lanes]
+    pairs = reduce(add, (call(of_bytes, "i16", 2 * lanes, *step) for step in steps))
+    return sums + call(of_words, "i32", lanes, pairs, pairs.like(1))
 
 
 def _vpdpbusd(sums: Value, steps: Steps) -> Value:
@@ -57,11 +63,12 @@ def _sdot(sums: Value, steps: Steps) -> Value:
 
 
 _AVX2 = "+avx2,+fma"
-_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 
 INSTRUCTION_SETS = (
-    InstructionSet("avx512_vnni", "x86-64", _AVX512, 16, 32, 4, _vpdpbusd),
+    InstructionSet("avx512_vnni", "x86-64", f"{_AVX512},+avx512vnni", 16, 32, 4, _vpdpbusd),
     InstructionSet("avx_vnni", "x86-64", f"{_AVX2},+avxvnni", 8, 16, 2, _vpdpbusd),
+    InstructionSet("avx512", "x86-64", _AVX512, 16, 32, 4, _pmaddubsw, 2, joins_steps=True),
     InstructionSet("avx2", "x86-64", _AVX2, 8, 16, 2, _pmaddubsw, 2, joins_steps=True),
     InstructionSet("neon_dot", "aarch64", "+neon,+dotprod", 4, 32, 4, _sdot, 4, True),
     InstructionSet("neon", "aarch64", "+neon", 4, 32, 4, _smull, 6, True, joins_steps=True),

@@ -15,9 +15,10 @@ bool cpu_supports(const char *name) {
     __asm__("xgetbv" : "=a"(saved_registers), "=d"(d) : "c"(0));
     if (!has(saved_registers, 0x6)) return false;
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return false;
-    if (!strcmp(name, "avx512_vnni"))
-        return has(saved_registers, 0xe0) && has(c, bit_AVX512VNNI) &&
-               has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+    bool has_avx512 = has(saved_registers, 0xe0) &&
+                      has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+    if (!strcmp(name, "avx512")) return has_avx512;
+    if (!strcmp(name, "avx512_vnni")) return has_avx512 && has(c, bit_AVX512VNNI);
     if (!strcmp(name, "avx_vnni"))
         return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVXVNNI);
     return !strcmp(name, "avx2");

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _FLAGS = {
     "avx512_vnni": "avx512_vnni",
     "avx_vnni": "avx_vnni",
+    "avx512": "avx512f",
     "avx2": "avx2",
     "neon_dot": "asimddp",
     "neon": "asimd",
