@@ -85,8 +85,9 @@ def accuracy_notes(manifest: Manifest, candidates: Sequence[Candidate]) -> list[
     for item in candidates:
         is_shown = manifest.is_selected(item) or item.target not in manifest.selected
         if is_shown and (own := item.accuracy) is not None:
-            parts = [*own.limits, task.describe(own.metrics, own.samples)]
-            if text := "; ".join(filter(None, parts)):
+            # FP32 equals the reference, so an interval for its loss would say nothing.
+            detail = None if item.precision == "fp32" else task.describe(own.metrics, own.samples)
+            if text := "; ".join(filter(None, [*own.limits, detail])):
                 notes.append(f"{item.key}, on {own.samples} inputs: {text}")
     return notes
 

@@ -38,7 +38,7 @@ InputSpec = TensorSpec[int]
 """An input at the sizes with which a model is traced or fed."""
 
 
-def converts_exactly(array: np.ndarray, dtype: np.dtype[Any]) -> bool:
+def converts_exactly(array: np.ndarray, dtype: "np.dtype[Any]") -> bool:
     """Whether `array` can safely be cast to `dtype`.
 
     Floats may be rounded, but integers must not overflow. Wider integers never convert to uint8,

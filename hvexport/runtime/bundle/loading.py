@@ -65,7 +65,8 @@ def _open_checked(
             threads = selection.threads if threads is None else threads
             device = device or selection.device
     session = bundle.open(candidate, threads, device)
-    if was_run_here and str(session.facts["device"]).startswith("CPU"):
+    is_on_cpu = session.facts.get("device", "CPU").startswith("CPU")
+    if was_run_here and is_on_cpu and find_backend(candidate.target).runs_on_cpu:
         return session
     samples = bundle.samples()
     parity = stored_parity(session, candidate, samples, manifest.budget, manifest.stored_task)
@@ -112,6 +113,7 @@ def _ranked_candidates(
         candidates,
         key=lambda item: (
             not manifest.is_selected(item),
+            item.role == "alternative",
             item.latency.p50_ms if item.latency else math.inf,
             item.accuracy.error if item.accuracy else math.inf,
         ),
@@ -121,13 +123,16 @@ def _ranked_candidates(
 def _ranked_targets(manifest: Manifest, name: str | None) -> list[str]:
     """The fastest first. Only those that have the named candidate, if any does."""
 
-    def rank(target: str) -> tuple[bool, float]:
+    def rank(target: str) -> tuple[bool, float, bool]:
         """Latencies that `bench` measured take priority over those of the build."""
+        # Where nothing was timed reliably, the fused kernels are usually the fastest.
+        is_stock = not find_backend(target).runs_bundled_code
         selection = manifest.selected.get(target)
         if selection and selection.latency_ms is not None:
-            return False, selection.latency_ms
+            return False, selection.latency_ms, is_stock
         timed = [] if manifest.busy else [item for item in manifest.kept if item.target == target]
-        return True, min((item.latency.p50_ms for item in timed if item.latency), default=math.inf)
+        times = [item.latency.p50_ms for item in timed if item.latency]
+        return True, min(times, default=math.inf), is_stock
 
     named = (item.target for item in manifest.kept if _is_called(item, name))
     return sorted(dict.fromkeys(named) or manifest.targets, key=rank)

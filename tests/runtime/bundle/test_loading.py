@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from tiny_bundles import write_bundle
+from tiny_bundles import candidate, manifest_for, write_bundle
 
 import hvexport
 from hvexport import CheckFailed, InputError
@@ -37,6 +37,13 @@ def test_a_runtime_that_loads_nothing_gives_way_unless_it_was_named(tmp_path, ca
     assert len(caplog.messages) == 1
     with pytest.raises(CheckFailed, match="ONNX Runtime cannot load"):
         hvexport.load(tmp_path, "onnxruntime")
+
+
+def test_without_reliable_timings_the_fused_kernels_come_first():
+    stock = candidate("int8", "onnxruntime", "int8", "a.onnx", ms=1.0)
+    manifest = manifest_for([stock, candidate("int8", "native", "int8", "b.so", ms=2.0)])
+    assert loading._ranked_targets(manifest, None) == ["onnxruntime", "native"]
+    assert loading._ranked_targets(replace(manifest, busy=True), None) == ["native", "onnxruntime"]
 
 
 def test_a_damaged_file_or_a_bad_argument_is_not_hidden(tmp_path):
