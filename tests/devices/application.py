@@ -12,11 +12,7 @@ from hvexport.runtime.bundle.folder import Bundle  # noqa: E402
 
 bundle, found = Bundle(folder), {}
 for item in bundle.manifest.kept:
-    try:
-        model = hvexport.load(bundle, item.target, threads=1, candidate=item.name)
-    except hvexport.HvexportError as error:
-        found[item.key] = {"error": str(error)}
-        continue
+    model = hvexport.load(bundle, item.target, threads=1, candidate=item.name)
     scores = model(model.preprocess(*images)).tolist()
     ran = how_it_ran(item, model.session, bundle.samples()[0][0])
     found[item.key] = {"scores": scores, "int8_share": ran.int8_share, **model.session.facts}

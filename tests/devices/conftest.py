@@ -57,15 +57,14 @@ class Device:
         expected = hybrids.trained()(torch.from_numpy(x)).detach().numpy()
         found = self.run(APPLICATION, self.bundle, *self.images)
         for candidate in manifest.kept:
-            own = found[candidate.key]
-            if "scores" in own:
-                error = relative_error(np.float32(own["scores"]), expected)
-                assert error < manifest.budget.max_error(candidate.precision), candidate.key
+            error = relative_error(np.float32(found[candidate.key]["scores"]), expected)
+            assert error < manifest.budget.max_error(candidate.precision), candidate.key
         return found
 
     def check_bench(self):
         result = self.run(self.bundle / "bench.pyz", "--seconds=0", "--select", "--json")
-        assert not [item for item in result["measurements"] if item["failures"]]
+        candidates = [item for item in result["measurements"] if not item["baseline"]]
+        assert not result["skipped"] and not [item for item in candidates if item["failures"]]
         selected = Bundle(self.bundle).manifest.selected
         assert [selected[target].by for target in (*RUNTIMES, "native")] == ["bench"] * 3
         return result

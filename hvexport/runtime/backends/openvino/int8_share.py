@@ -35,8 +35,8 @@ def _layer_macs(model: Any) -> Iterator[tuple[str, int]]:
             continue
         # Each weight is used once at each position of this tensor.
         tensor = op.input_value(0) if kind in _TRANSPOSED else op.output(0)
-        if tensor.get_partial_shape().is_static and op.get_input_partial_shape(1).is_static:
+        weights = op.input_value(1)
+        if tensor.get_partial_shape().is_static and weights.get_partial_shape().is_static:
             sizes = list(tensor.get_shape()) or [1]
             channels = sizes[-1 if kind == "MatMul" else 1]
-            weights = prod(op.get_input_partial_shape(1).to_shape())
-            yield op.get_friendly_name(), prod(sizes) // max(channels, 1) * weights
+            yield op.get_friendly_name(), prod(sizes) // max(channels, 1) * prod(weights.get_shape())

@@ -67,7 +67,7 @@ class OpenVinoSession(Session):
         threads, settings, profile = request.threads, request.settings, request.profile
         device = _device(request.device)
         config = cpu_properties(settings, threads) | {"PERF_COUNT": profile}
-        if config[HINT] != "f32" and _precision(config[HINT]) not in precisions(device):
+        if config[HINT] != "f32" and _precision(str(config[HINT])) not in precisions(device):
             config[HINT] = "f32"
         if device != "CPU":
             supported = core().get_property(device, "SUPPORTED_PROPERTIES")
