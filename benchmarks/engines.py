@@ -1,93 +1,102 @@
-"""Counts the kernels of TensorRT-RTX engines, from hvexport's build and from the stock export.
+"""Counts the kernels of TensorRT-RTX engines, from hvexport's lowering and from the stock export.
 
 python benchmarks/engines.py [--all] [MODEL...]
 
 The models are untrained, at batch 1. `--all` takes every reference model. The stock export is
-torch.onnx.export's, converted to FP16. For INT8 it has Q/DQ on the inputs and weights of every
-Linear and of every convolution that is not depthwise.
+torch.onnx.export's, converted to FP16. For INT8, both have Q/DQ on the inputs and weights of every
+Linear and of every convolution that has one group, so nothing is calibrated.
 """
 
 import argparse
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from cases import markdown
 
-import hvexport
+from hvexport.export.portable import make_portable
 from hvexport.graph.edit import Emitter, attribute, constant, nodes, quantize_and_back
 from hvexport.graph.files import file_bytes
+from hvexport.graph.layers import layers
 from hvexport.graph.shapes import infer_shapes
 from hvexport.options.model import ModelOptions
 from hvexport.quantize.half import LIMITS, to_half
+from hvexport.quantize.plan import Integers, RoundedLayer
+from hvexport.quantize.ranges import Range
 from hvexport.rewrites.simplify import tidy
 from hvexport.runtime.backends.tensorrt.engine import build_engine
 from hvexport.runtime.backends.tensorrt.options import EngineOptions
 from hvexport.sources.opening import open_model
+from hvexport.targets.registry import TARGETS
 from hvexport.targets.tensorrt.attention import find_attentions
 from hvexport.targets.tensorrt.kernel_plan import count_kernels
+from hvexport.targets.tensorrt.norms import expand_marked_norms
 from hvexport.zoo.catalog import CATALOG
 
 SWIN = "timm:swin_tiny_patch4_window7_224"
 HEADLINE = ["mixformer-b1", "transcnn-small", "hat-net-tiny", SWIN]
-PRECISIONS = ["fp16", "int8"]
-CAPABILITIES = ["8.6"]
+TARGET = TARGETS["tensorrt"]
+INPUT_RANGE = Range(-6.0, 6.0)  # arbitrary, since only the kernels are counted
 
 
-def stock_export(name):
-    with open_model(name, ModelOptions(untrained=True)) as source:
-        example = torch.randn(*source.inputs[0].shape)
-        model = torch.onnx.export(source.module, (example,), verbose=False).model
+def stock_export(source):
+    example = torch.randn(*source.inputs[0].shape)
+    model = torch.onnx.export(source.module, (example,), verbose=False).model
     model = ir.from_proto(ir.to_proto(model))
     infer_shapes(model)
     return model
 
 
-def quantize(model):
-    """The activations' scale is arbitrary, since only the kernels are counted."""
+def rounded(weight, axis):
+    """The weight in INT8, and its step for each output channel."""
+    others = tuple(own for own in range(weight.ndim) if own != axis)
+    steps = np.abs(weight).max(others, keepdims=True).clip(min=1e-2) / 127
+    return np.rint(weight / steps).astype(np.int8), steps.ravel()
+
+
+def stock_graph(exported, precision):
+    model = exported.clone()
     for node in nodes(model.graph, "Conv", "Gemm", "MatMul"):
         weight = constant(node.inputs[1])
-        if weight is None or attribute(node, "group", 1) > 1:
+        if precision != "int8" or weight is None or attribute(node, "group", 1) > 1:
             continue
         axis = 0 if node.op_type == "Conv" or attribute(node, "transB") else weight.ndim - 1
-        others = tuple(own for own in range(weight.ndim) if own != axis)
-        steps = np.abs(weight).max(others, keepdims=True).clip(min=1e-2) / 127
-        emit, whole = Emitter(node), np.rint(weight / steps).astype(np.int8)
-        levels = steps.ravel(), np.zeros(steps.size, np.int8)
-        node.replace_input_with(0, quantize_and_back(emit, node.inputs[0], (0.05, np.int8(0))))
-        node.replace_input_with(1, emit("DequantizeLinear", whole, *levels, axis=axis))
+        emit, (whole, steps) = Emitter(node), rounded(weight, axis)
+        levels, zeros = (INPUT_RANGE.high / 127, np.int8(0)), np.zeros(steps.size, np.int8)
+        node.replace_input_with(0, quantize_and_back(emit, node.inputs[0], levels))
+        node.replace_input_with(1, emit("DequantizeLinear", whole, steps, zeros, axis=axis))
     tidy(model)
+    return model
+
+
+def lowered_graph(portable, precision):
+    model = portable.clone()
+    integers = {
+        layer.key: Integers(INPUT_RANGE, None, RoundedLayer(*rounded(layer.weight, 0), layer.bias))
+        for layer in layers(model.graph)
+        if precision == "int8" and layer.groups == 1
+    }
+    TARGET.lower(model, TARGET.default_config(precision), integers)
+    return model
+
+
+def counts(model):
     infer_shapes(model)
-
-
-def stock_counts(exported, precision):
-    model = exported.clone()
-    if precision == "int8":
-        quantize(model)
     to_half(model, {}, LIMITS[0])
-    engine = build_engine(file_bytes(model), EngineOptions(compute_capabilities=CAPABILITIES))
-    return count_kernels(engine, len(find_attentions(model.graph)))
+    expand_marked_norms(model)
+    engine = build_engine(file_bytes(model), EngineOptions(compute_capabilities=["8.6"]))
+    found = count_kernels(engine, len(find_attentions(model.graph)))
+    return found or sys.exit("this engine holds no kernel plan: use TensorRT-RTX")
 
 
 def rows(name):
-    with tempfile.TemporaryDirectory() as folder:
-        built = hvexport.build(
-            name,
-            Path(folder, "bundle"),
-            untrained=True,
-            targets="tensorrt",
-            precision=PRECISIONS,
-            engine={"compute_capabilities": CAPABILITIES},
-        )
-    counts = {item.precision: item.kernel_counts for item in built.manifest.kept}
-    exported = stock_export(name)
-    for precision in PRECISIONS:
-        stock, ours = stock_counts(exported, precision), counts[precision]
-        if stock is None or ours is None:
-            sys.exit("these engines hold no kernel plan: use TensorRT-RTX")
+    with open_model(name, ModelOptions(untrained=True)) as source:
+        portable = make_portable(source, runtimes=["onnxruntime"]).model
+        exported = stock_export(source)
+    for precision in ("fp16", "int8"):
+        stock = counts(stock_graph(exported, precision))
+        ours = counts(lowered_graph(portable, precision))
         cells = [name, precision.upper(), str(stock.kernels), str(ours.kernels)]
         cells.append(f"{ours.kernels / stock.kernels - 1:+.0%}")
         cells += [f"{own.fused_attentions} of {ours.attentions}" for own in (stock, ours)]

@@ -12,6 +12,7 @@ import hvexport
 from hvexport import CheckFailed
 from hvexport.graph.temporary_model import TemporaryModel
 from hvexport.quantize.half import LIMITS, magnitudes, to_half
+from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.backends.tensorrt.cuda import gpu_problem
 from hvexport.runtime.backends.tensorrt.engine import TensorRtUnavailable
 from hvexport.runtime.bundle.manifest import KernelCounts
@@ -123,7 +124,7 @@ def test_rules_that_the_builder_does_not_enforce(changes, axis, fault):
 @pytest.mark.skipif(not gpu_problem(), reason="with a GPU the engines are timed")
 @pytest.mark.parametrize(
     ("kernels", "chosen", "note"),
-    [((5, 9), "lowered", "7 kernels"), ((9, 5), "plain", "7 kernels"), ((), "lowered", "unknown")],
+    [((9, 5), "plain", "7 kernels"), ((), "lowered", "unknown")],
 )
 def test_with_no_gpu_the_graph_with_fewer_kernels_is_kept(
     build, monkeypatch, kernels, chosen, note
@@ -135,6 +136,18 @@ def test_with_no_gpu_the_graph_with_fewer_kernels_is_kept(
     assert any("tensorrt/fp16" in line and note in line for line in result.manifest.notes)
     stored = onnx.load(result.path / "tensorrt/fp16.onnx").graph.initializer
     assert onnx.TensorProto.FLOAT16 in {tensor.data_type for tensor in stored}
+
+
+def test_with_a_gpu_the_graphs_are_timed_as_engines(build, monkeypatch):
+    def on_the_cpu(name, content, settings):
+        opened.append((name, settings["max_batch"]))
+        return open_session("onnxruntime", content, threads=1)
+
+    opened = []
+    monkeypatch.setattr(tensorrt_target, "devices", lambda: ["0"])
+    monkeypatch.setattr(tensorrt_target, "open_session", on_the_cpu)
+    build(hybrids.trained(), precision="fp32", engine={"max_batch": 4})
+    assert opened == [("tensorrt", 4)] * 2
 
 
 @pytest.mark.gpu

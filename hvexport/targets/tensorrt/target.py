@@ -1,6 +1,7 @@
 """TensorRT: strongly typed ONNX, with symmetric Q/DQ placed as NVIDIA recommends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -142,21 +143,22 @@ class TensorRt(Target):
 
 
 def _prepare_fusions(model: ir.Model, integers: dict[str, Integers]) -> None:
-    """Heads are padded before their Linears are combined, and grouped once nothing needs those."""
-    for step in (
-        lambda: pad_heads(model, integers),
-        lambda: fold_biases(find_projections(model.graph), integers),
-        lambda: join_int8_siblings(find_projections(model.graph), integers),
-        lambda: group_single_heads(model),
-        lambda: pool_by_reduction(model),
-        lambda: upsample_by_gathers(model),
-        lambda: activate_before_transposing(model),
-        lambda: linears_as_convolutions(model, integers),
-    ):
-        infer_shapes(model)
-        step()
+    """Heads are grouped after their Linears are lowered, since grouping hides those."""
+    steps: list[Callable[[ir.Model], int]] = [
+        partial(pad_heads, integers=integers),
+        lambda own: fold_biases(find_projections(own.graph), integers),
+        lambda own: join_int8_siblings(find_projections(own.graph), integers),
+        group_single_heads,
+        pool_by_reduction,
+        upsample_by_gathers,
+        activate_before_transposing,
+        partial(linears_as_convolutions, int8_layers=integers),
+        mark_long_norms,
+    ]
     infer_shapes(model)
-    mark_long_norms(model)
+    for step in steps:
+        if step(model):
+            infer_shapes(model)
 
 
 def _finished(stored: TemporaryModel) -> tuple[bytes, int]:
