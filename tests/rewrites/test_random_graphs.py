@@ -3,7 +3,7 @@
 from random import Random
 
 from graphs import assert_same
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from random_graphs import random_graph
 
@@ -34,5 +34,6 @@ def check(seed):
 
 @settings(max_examples=200)
 @given(st.integers(0, 2**32))
+@example(761938063)  # a ConstantOfShape of rank 6, with a dynamic batch
 def test_rewritten_and_lowered_graphs_compute_the_same(seed):
     check(seed)

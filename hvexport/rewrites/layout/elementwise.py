@@ -64,6 +64,17 @@ def _expand(storage: Storage, node: ir.Node) -> bool:
     return True
 
 
+def _constant_of_shape(storage: Storage, node: ir.Node) -> bool:
+    """Above the highest rank it is made flat, since all its elements are the same."""
+    output = node.outputs[0]
+    sizes = known_dims(output)
+    if len(sizes) <= storage.style.max_rank:
+        return False
+    count = storage.emit("ReduceProd", storage.dense(storage.view(node.inputs[0])))
+    storage.define(output, storage.again(node, [count], [prod(sizes)]), View.of(output).layout)
+    return True
+
+
 def _shape(storage: Storage, node: ir.Node) -> bool:
     """Reads the batch size from the model's input, so that Shape never materializes a view."""
     emit, output = storage.emit, node.outputs[0]
@@ -84,4 +95,9 @@ def _padded(storage: Storage, value: ir.Value, rank: int) -> View:
     return storage.reshaped(view, (1,) * (rank - len(view.dims)) + view.dims)
 
 
-RULES = {**dict.fromkeys(UNARY | BROADCASTING, _elementwise), "Expand": _expand, "Shape": _shape}
+RULES = {
+    **dict.fromkeys(UNARY | BROADCASTING, _elementwise),
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "Shape": _shape,
+}
