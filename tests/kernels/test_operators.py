@@ -187,7 +187,7 @@ KINDS = [[linear, wide_linear], [convolution], [depthwise], [attention], OTHERS]
 KINDS += [[any_resize, transposed, label_map]]
 
 
-@pytest.mark.parametrize("name", ["avx512_vnni", "avx512", "avx2", "neon_dot"])
+@pytest.mark.parametrize("name", ["avx512", "avx2", "neon_dot"])  # one of each vector width
 @pytest.mark.parametrize("makers", KINDS, ids=lambda makers: makers[0].__name__)
 def test_float_kernels_are_exact_at_any_shape_and_thread_count(makers, name):
     assert_compiles(several(makers, name, max(10 // len(makers), 3)), name)
@@ -197,7 +197,7 @@ def test_float_kernels_are_exact_at_any_shape_and_thread_count(makers, name):
 def test_the_matcher_covers_a_decoders_operators(make):
     model = several([make], 0, 60)
     feeds = inputs(model)
-    results = interpret(plan(model.clone())[1].program, list(feeds.values()))
+    results = interpret(plan(model.clone()).layout.program, list(feeds.values()))
     for got, (name, wanted) in zip(results, run(model, feeds).items(), strict=True):
         assert got.dtype == wanted.dtype and relative_error(got, wanted) < 2e-5, name
 
@@ -205,7 +205,7 @@ def test_the_matcher_covers_a_decoders_operators(make):
 @pytest.mark.parametrize("name", BY_NAME)
 def test_int8_products_match_numpy(name):
     model = quantized(several([linear, wide_linear, convolution], name, 4))
-    feeds, program = inputs(model), plan(model.clone())[1].program
+    feeds, program = inputs(model), plan(model.clone()).layout.program
     assert program.is_quantized
     expected = interpret(program, list(feeds.values()))
     (session,) = sessions(model, name, (3,))
@@ -228,7 +228,7 @@ def test_random_graphs_compile_before_and_after_the_rewrites(seed):
 def test_the_matcher_keeps_what_a_random_graph_computes(seed):
     model = random_graph(random.Random(seed))
     feeds = inputs(model, batch=1)
-    (got,) = interpret(plan(model.clone())[1].program, list(feeds.values()))
+    (got,) = interpret(plan(model.clone()).layout.program, list(feeds.values()))
     assert relative_error(got, run(model, feeds)["y"]) < 2e-5
 
 
@@ -260,12 +260,13 @@ def test_upsampled_logits_are_transposed_before_they_reach_their_full_size():
     body = 'logits = Conv(x, w) y = Resize<mode="linear">(logits, "", scales)'
     scales = np.array([1.0, 1, 4, 4])
     model = graph(f"(float[1,8,10,12] x) => (y) {{ {body} }}", w=(5, 8, 1, 1), scales=scales)
-    copies = [op.rows * op.width for op in plan(model)[1].program.operators if type(op) is Copy]
+    copies = [op.rows * op.width for op in plan(model).layout.program.operators if type(op) is Copy]
     assert max(copies) == 5 * 10 * 48
 
 
 def test_an_mlps_hidden_tensor_is_never_stored_whole():
     body = "h = MatMul(x, a) g = Gelu(h) o = MatMul(g, b) y = Add(o, x)"
-    phases, layout = plan(graph(f"(float[900,16] x) => (y) {{ {body} }}", a=(16, 256), b=(256, 16)))
+    planned = plan(graph(f"(float[900,16] x) => (y) {{ {body} }}", a=(16, 256), b=(256, 16)))
+    phases, layout = planned.phases, planned.layout
     assert [[len(task.operators) for task in phase] for phase in phases] == [[2]]
     assert layout.arena_bytes < 900 * 256
