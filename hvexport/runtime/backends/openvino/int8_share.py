@@ -38,5 +38,5 @@ def _layer_macs(model: Any) -> Iterator[tuple[str, int]]:
         weights = op.input_value(1)
         if tensor.get_partial_shape().is_static and weights.get_partial_shape().is_static:
             sizes = list(tensor.get_shape()) or [1]
-            channels = sizes[-1 if kind == "MatMul" else 1]
-            yield op.get_friendly_name(), prod(sizes) // max(channels, 1) * prod(weights.get_shape())
+            positions = prod(sizes) // max(sizes[-1 if kind == "MatMul" else 1], 1)
+            yield op.get_friendly_name(), positions * prod(weights.get_shape())
