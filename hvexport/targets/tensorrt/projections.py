@@ -66,7 +66,8 @@ def fold_biases(projections: Iterable[Projection], integers: dict[str, Integers]
     groups = [group for group in siblings.values() if any(layer.bias.any() for layer in group)]
     for group in groups:
         emit, added = Emitter(group[0].node), _ALIGNMENT - group[0].weight.shape[1] % _ALIGNMENT
-        source = emit("Pad", group[0].input, [0, added], 1.0, [-1])
+        pads = [0] * (2 * len(known_dims(group[0].output)) - 1) + [added]
+        source = emit("Pad", group[0].input, pads, 1.0)
         for layer in group:
             weight = np.pad(np.column_stack([layer.weight, layer.bias]), ((0, 0), (0, added - 1)))
             replace(layer.output, layer.copy(Emitter(layer.node), source, weight, np.zeros(1)))
