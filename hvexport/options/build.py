@@ -81,7 +81,9 @@ class BuildOptions(GraphOptions):
         "METHOD",
         parse=one_of("error", "minmax", "percentile", "entropy"),
     )
-    this_cpu_only: Option[bool, bool] = Option(False, SWITCH, "Let INT8 rely on this CPU's VNNI.")
+    this_cpu_only: Option[bool, bool] = Option(
+        False, SWITCH, "Let INT8 rely on this CPU's VNNI, and keep nothing for other CPUs."
+    )
     exact_activations: Option[bool, bool] = Option(
         False, SWITCH, "Do not approximate GELU and SiLU in INT8 models."
     )

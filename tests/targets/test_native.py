@@ -90,7 +90,7 @@ def test_changed_weights_are_not_trusted_even_with_a_matching_manifest(built, tm
     assert hvexport.load(copy).candidate.target == "native"
     with (bundle := Bundle(copy)).editing():
         bundle.add_file("native/int8.weights", b"other offsets")
-    assert hvexport.load(copy).candidate.target == "onnxruntime"
+    assert hvexport.load(copy).candidate.key == "native/fp32"
 
 
 def test_a_changed_library_is_never_loaded(built, tmp_path):
