@@ -16,7 +16,8 @@ import onnx_ir as ir
 
 from hvexport.graph.edit import operands, producer, prune
 from hvexport.graph.shapes import BATCH, dims
-from hvexport.kernels.match.graph import can_be_input, can_be_output, uncovered_nodes
+from hvexport.kernels.match.graph import uncovered_nodes
+from hvexport.kernels.match.ports import can_be_input, can_be_output
 from hvexport.runtime.tensor_spec import Array
 
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul")

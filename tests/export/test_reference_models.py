@@ -49,9 +49,10 @@ def test_export_with_padded_windows(tmp_path):
 )
 def test_tensorrt_engines(name, batch, args, tmp_path):
     precisions = ["fp32", "fp16", "int8"]
-    built = hvexport.build(
-        name, tmp_path / "b", target="tensorrt", precision=precisions, batch=batch, args=args
-    )
+    options = {"target": "tensorrt", "precision": precisions, "batch": batch, "args": args}
+    if args:  # tuning builds three times as many engines, so it is left to the slow cases
+        options["tuning"] = {f"tensorrt/{precision}": {} for precision in precisions}
+    built = hvexport.build(name, tmp_path / "b", **options)
     assert [item.name for item in built.manifest.kept] == precisions
     assert all(item.files[1].endswith(".engine") for item in built.manifest.kept)
     assert built.manifest.kept[-1].int8_share > 0.5

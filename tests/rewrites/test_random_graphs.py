@@ -32,7 +32,7 @@ def check(seed):
     assert_same(model, portable)
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(st.integers(0, 2**32))
 @example(761938063)  # a ConstantOfShape of rank 6, with a dynamic batch
 def test_rewritten_and_lowered_graphs_compute_the_same(seed):

@@ -18,28 +18,26 @@ from hvexport.graph.edit import (
     sole_consumer,
 )
 from hvexport.graph.ops import ACTIVATIONS
-from hvexport.graph.shapes import BATCH, dims, infer_shapes, one_sample
+from hvexport.graph.shapes import dims, infer_shapes, one_sample
 from hvexport.kernels.match import movement, products, reductions
 from hvexport.kernels.match.attention import AttentionPattern, attention, find_attention
 from hvexport.kernels.match.builder import Builder, Ids, UnsupportedError, is_ids, run_width
 from hvexport.kernels.match.elementwise import apply
 from hvexport.kernels.match.formulas import formula
+from hvexport.kernels.match.ports import (
+    INDEX_TYPES,
+    INPUT_TYPES,
+    MOST_ELEMENTS,
+    can_be_input,
+    is_batched,
+    is_index,
+)
 from hvexport.kernels.match.resampling import resampling_weights
-from hvexport.kernels.program import ElementType, Elementwise, Load, Port, Program, Rows
+from hvexport.kernels.program import Elementwise, Load, Port, Program, Rows
 from hvexport.runtime.tensor_spec import Array
 
-_TYPES: dict[ir.DataType | None, ElementType] = {
-    ir.DataType.FLOAT: "float",
-    ir.DataType.UINT8: "uint8",
-}
-_INDEX_TYPES: dict[ir.DataType | None, ElementType] = {
-    ir.DataType.UINT8: "uint8",
-    ir.DataType.INT32: "int32",
-    ir.DataType.INT64: "int64",
-}
 _EXACT_INDICES = 1 << 24  # a float holds every whole number up to this
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceSumSquare")
-_MOST_ELEMENTS = 1 << 27
 
 
 def match(model: ir.Model) -> Program:
@@ -52,16 +50,6 @@ def uncovered_nodes(model: ir.Model) -> dict[ir.Node, str]:
     """The nodes that have no kernel, each with the reason. A runtime must compute these."""
     infer_shapes(model)
     return _Matcher(model).find_uncovered()
-
-
-def can_be_input(value: ir.Value) -> bool:
-    """Bytes can only be the model's own input, since any others are quantized."""
-    is_pixels = value.dtype == ir.DataType.UINT8 and value.is_graph_input()
-    return (value.dtype == ir.DataType.FLOAT or is_pixels) and _has_plain_shape(value)
-
-
-def can_be_output(value: ir.Value) -> bool:
-    return (value.dtype == ir.DataType.FLOAT or _is_index(value)) and _has_plain_shape(value)
 
 
 class _Matcher:
@@ -98,12 +86,12 @@ class _Matcher:
         return uncovered
 
     def _input(self, value: ir.Value) -> Port:
-        if value.dtype not in _TYPES:
+        if value.dtype not in INPUT_TYPES:
             raise UnsupportedError(f"the input {value.name} is {value.dtype}")
         shape, program = self._shape(value), self.builder.program
-        tensor = program.new_tensor(prod(shape[:-1]), prod(shape[-1:]), _TYPES[value.dtype])
+        tensor = program.new_tensor(prod(shape[:-1]), prod(shape[-1:]), INPUT_TYPES[value.dtype])
         self.values[value] = tensor.ids.reshape(shape)
-        return Port(value.name or "", tensor, shape, _is_batched(value))
+        return Port(value.name or "", tensor, shape, is_batched(value))
 
     def _try_visit(self, node: ir.Node) -> str | None:
         """Returns why the node is not covered, if it is not."""
@@ -318,9 +306,9 @@ class _Matcher:
 
     def _output(self, value: ir.Value) -> Port:
         program = self.builder.program
-        if value.dtype != ir.DataType.FLOAT and not _is_index(value):
+        if value.dtype != ir.DataType.FLOAT and not is_index(value):
             raise UnsupportedError(f"the output {value.name} is {value.dtype}")
-        if _is_batched(value) != any(port.batched for port in program.inputs):
+        if is_batched(value) != any(port.batched for port in program.inputs):
             raise UnsupportedError(f"the output {value.name} does not start with the batch axis")
         ids = self.builder.as_ids(self._read(value))
         tensor = program.owner(max(int(ids.flat[0]), 0))
@@ -328,12 +316,12 @@ class _Matcher:
             tensor = program.owner(
                 int(self.builder.copy(ids.reshape(-1, prod(ids.shape[-1:]))).flat[0])
             )
-        if value.dtype in _INDEX_TYPES:
+        if value.dtype in INDEX_TYPES:
             convert = Elementwise(rows=tensor.rows, width=tensor.width)
             whole = Load(Rows(tensor.row_starts, tensor.width))
-            converted = self.builder.add(convert, _INDEX_TYPES[value.dtype], whole)
+            converted = self.builder.add(convert, INDEX_TYPES[value.dtype], whole)
             tensor = program.owner(int(converted.flat[0]))
-        return Port(value.name or "", tensor, ids.shape, _is_batched(value))
+        return Port(value.name or "", tensor, ids.shape, is_batched(value))
 
     def _read(self, value: ir.Value) -> Array:
         if (array := constant(value)) is not None:
@@ -346,21 +334,9 @@ class _Matcher:
         sizes = dims(value)
         if sizes is None:
             raise UnsupportedError(f"the dynamic size of {value.name}")
-        if not 0 < prod(one_sample(sizes)) <= _MOST_ELEMENTS:
-            raise UnsupportedError(f"{value.name} is empty, or has over {_MOST_ELEMENTS:,} values")
+        if not 0 < prod(one_sample(sizes)) <= MOST_ELEMENTS:
+            raise UnsupportedError(f"{value.name} is empty, or has over {MOST_ELEMENTS:,} values")
         return one_sample(sizes)
-
-
-def _has_plain_shape(value: ir.Value) -> bool:
-    """Whether its sizes are fixed, but for a batch on the first axis."""
-    sizes = dims(value)
-    if sizes is None or any(size % BATCH == 0 for size in sizes[1:]):
-        return False
-    return 0 < prod(one_sample(sizes)) <= _MOST_ELEMENTS
-
-
-def _is_batched(value: ir.Value) -> bool:
-    return (dims(value) or (1,))[0] % BATCH == 0
 
 
 def _ends_model(value: ir.Value) -> bool:
@@ -369,19 +345,10 @@ def _ends_model(value: ir.Value) -> bool:
     return (after.outputs[0] if after else value).is_graph_output()
 
 
-def _is_index(value: ir.Value) -> bool:
-    """Whether it is an ArgMax's or ArgMin's result, rearranged or cast to another integer."""
-    while value.dtype in _INDEX_TYPES and (node := producer(value, "Cast", *movement.OPERATORS)):
-        if node.op_type == "Concat":
-            return all(map(_is_index, operands(node)))
-        value = operands(node)[0]
-    return producer(value, "ArgMax", "ArgMin") is not None
-
-
 def _keeps_index(cast: ir.Node) -> bool:
     """A cast to bytes wraps around as an output is stored, so it must come last."""
     result = cast.outputs[0]
-    return _is_index(result) and (result.dtype != ir.DataType.UINT8 or not result.uses())
+    return is_index(result) and (result.dtype != ir.DataType.UINT8 or not result.uses())
 
 
 def _is_sparse(matrix: Array) -> bool:
