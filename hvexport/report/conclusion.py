@@ -4,13 +4,14 @@ import math
 import shlex
 from pathlib import Path
 
+from hvexport.runtime.bundle.loading import ranked_targets
 from hvexport.runtime.bundle.manifest import Candidate, Manifest
 
 
 def conclusion(manifest: Manifest, folder: Path) -> str:
     """What `load` will take, how fast and how accurate that is, and what to run next."""
-    selected = filter(manifest.is_selected, manifest.kept)
-    chosen = min(selected, key=lambda item: _latency(item, manifest))
+    selected = {item.target: item for item in manifest.kept if manifest.is_selected(item)}
+    chosen = selected[ranked_targets(manifest, None)[0]]
     command = _next_command(chosen, manifest).format(shlex.quote(str(folder)))
     return (
         f"Selected {chosen.key}, {_speed(chosen, manifest)}, {_accuracy(chosen, manifest)}; "

@@ -25,7 +25,7 @@ def open_best(
     """
     problems: dict[str, HvexportError] = {}
     passed_over: list[str] = []
-    for runtime in [target] if target else _ranked_targets(bundle.manifest, name):
+    for runtime in [target] if target else ranked_targets(bundle.manifest, name):
         backend = find_backend(runtime)
         candidates = _ranked_candidates(bundle.candidates([runtime]), bundle.manifest, name)
         try:
@@ -120,7 +120,7 @@ def _ranked_candidates(
     )
 
 
-def _ranked_targets(manifest: Manifest, name: str | None) -> list[str]:
+def ranked_targets(manifest: Manifest, name: str | None) -> list[str]:
     """The fastest first. Only those that have the named candidate, if any does."""
 
     def rank(target: str) -> tuple[bool, float, bool]:
