@@ -92,7 +92,7 @@ def built(**changes):
         (built(accuracy=None), "accuracy unchecked; next, run `hvexport verify 'my net' --val"),
         (
             replace(built(), busy=True),
-            "since the machine was busy, with 100.0% agreement; next, run `hvexport bench",
+            "Selected native/int8, a default, since the machine was busy, with 99.0% agreement",
         ),
     ],
 )

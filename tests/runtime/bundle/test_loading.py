@@ -42,8 +42,8 @@ def test_a_runtime_that_loads_nothing_gives_way_unless_it_was_named(tmp_path, ca
 def test_without_reliable_timings_the_fused_kernels_come_first():
     stock = candidate("int8", "onnxruntime", "int8", "a.onnx", ms=1.0)
     manifest = manifest_for([stock, candidate("int8", "native", "int8", "b.so", ms=2.0)])
-    assert loading._ranked_targets(manifest, None) == ["onnxruntime", "native"]
-    assert loading._ranked_targets(replace(manifest, busy=True), None) == ["native", "onnxruntime"]
+    assert loading.ranked_targets(manifest, None) == ["onnxruntime", "native"]
+    assert loading.ranked_targets(replace(manifest, busy=True), None) == ["native", "onnxruntime"]
 
 
 def test_a_damaged_file_or_a_bad_argument_is_not_hidden(tmp_path):
