@@ -92,7 +92,7 @@ def shortlist(case, data, folder):
 def rows_of(manifest):
     """For each row of the table, its FP32 candidate and the one that the build found fastest."""
     groups = defaultdict(list)
-    for item in manifest.kept:
+    for item in (item for item in manifest.kept if item.latency):
         groups[item.target + " plugin" * item.name.endswith("-plugin")].append(item)
     return {
         row: (own[0], min(own, key=lambda item: item.latency.p50_ms)) for row, own in groups.items()
