@@ -52,6 +52,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 DENSE = {
     "mixformer-fcos": Case(str(EXAMPLES / "mixformer_fcos.toml"), "coco"),
     "segmenter": Case(str(EXAMPLES / "swin_segmenter.toml"), "coco"),  # train it first
+    "detr": Case("hf:facebook/detr-resnet-50", "coco"),
     "detr-480x640": Case("hf:facebook/detr-resnet-50", "coco", {"size": "480x640"}),
 }
 GROUPS = {"wider": WIDER, "dense": DENSE}

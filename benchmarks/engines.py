@@ -16,6 +16,7 @@ import torch
 from cases import markdown
 
 from hvexport.export.portable import make_portable
+from hvexport.graph.attention import find_attentions
 from hvexport.graph.edit import Emitter, attribute, constant, nodes, quantize_and_back
 from hvexport.graph.files import file_bytes
 from hvexport.graph.layers import layers
@@ -29,7 +30,6 @@ from hvexport.runtime.backends.tensorrt.engine import build_engine
 from hvexport.runtime.backends.tensorrt.options import EngineOptions
 from hvexport.sources.opening import open_model
 from hvexport.targets.registry import TARGETS
-from hvexport.targets.tensorrt.attention import find_attentions
 from hvexport.targets.tensorrt.kernel_plan import count_kernels
 from hvexport.targets.tensorrt.norms import expand_marked_norms
 from hvexport.zoo.catalog import CATALOG

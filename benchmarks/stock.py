@@ -153,23 +153,34 @@ class StockTools:
         }
 
     @property
-    def _is_dynamic(self):
-        return self.source.options.batch == "dynamic"
+    def _dynamic_axes(self):
+        options = self.source.options
+        axes = {0: "batch"} if options.batch == "dynamic" else {}
+        return axes | ({2: "height", 3: "width"} if options.dynamic_size else {})
+
+    @property
+    def _traced(self):
+        """The exporters would take a batch of 1 for a constant."""
+        return (torch.cat([self.example] * 2) if 0 in self._dynamic_axes else self.example,)
+
+    @property
+    def _dynamic_shapes(self):
+        axes = self._dynamic_axes
+        return (dict.fromkeys(axes, torch.export.Dim.AUTO),) if axes else None
 
     def _export(self, file):
-        example = torch.cat([self.example] * 2) if self._is_dynamic else self.example
         names = list(self.batches[0])
         export = partial(
             torch.onnx.export,
-            *(self.module, (example,), file),
+            *(self.module, self._traced, file),
             input_names=names,
             external_data=False,
             verbose=False,
         )
         try:
-            export(dynamic_shapes=({0: "batch"},) if self._is_dynamic else None)
+            export(dynamic_shapes=self._dynamic_shapes)
         except torch.onnx.OnnxExporterError:  # the older exporter takes some that this one refuses
-            export(dynamo=False, dynamic_axes={names[0]: [0]} if self._is_dynamic else None)
+            export(dynamo=False, dynamic_axes={names[0]: self._dynamic_axes})
 
     def _static(self, file, **options):
         ort_quantization.quantize_static(self.exported, file, _Reader(self.batches), **options)
@@ -180,10 +191,10 @@ class StockTools:
         ort_quantization.quantize_dynamic(model, file, ["MatMul"], **options)
 
     def _convert(self, file):
-        shape = [-1 if self._is_dynamic else len(self.example), *self.example.shape[1:]]
-        example = torch.cat([self.example] * 2) if self._is_dynamic else self.example
-        dynamic = ({0: torch.export.Dim.AUTO},) if self._is_dynamic else None
-        program = torch.export.export(self.module, (example,), dynamic_shapes=dynamic)
+        shape = [-1 if n in self._dynamic_axes else own for n, own in enumerate(self.example.shape)]
+        program = torch.export.export(
+            self.module, self._traced, dynamic_shapes=self._dynamic_shapes
+        )
         model = ov.convert_model(program, input=shape)
         ov.save_model(model, file, compress_to_fp16=False)
 

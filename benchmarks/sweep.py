@@ -83,7 +83,7 @@ def measure(name: str, batch: str, tensorrt: bool) -> dict[str, Any]:
             row["native"] = f"not covered: {gap}"
         else:
             saved = TemporaryModel(model, Path(folder))
-            sessions["native"] = partial(native.open_for_tuning, saved, None, {}, timed=False)
+            sessions["native"] = partial(native.open_for_accuracy, saved, None, {})
         for column, opened in sessions.items():
             got = opened().run(feeds)
             accuracy = compare_outputs(got, expected, "fp32", Budget(), source.task)

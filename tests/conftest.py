@@ -45,16 +45,15 @@ def colour_images(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def brief_benchmarks():
-    """Races still run, but no test depends on who wins, so they need not be long."""
-    from hvexport.build import benchmark as racing
-    from hvexport.build import tuning
+    """Benchmarks still run, but no test depends on who wins, so they need not be long."""
+    from hvexport.build import benchmark, search
     from hvexport.runtime.bench.timing import time_interleaved
 
     def brief(candidates, seconds, **options):
         return time_interleaved(candidates, 0, min_runs=1, pause=0, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (racing, tuning):
+        for module in (benchmark, search):
             patch.setattr(module, "time_interleaved", brief)
         yield
 

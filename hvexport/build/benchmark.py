@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from hvexport.build.candidates import open_candidate
+from hvexport.build.candidates import open_candidates
 from hvexport.build.staging import Staging
 from hvexport.build.variants import Lowering
 from hvexport.export.frames import InputFormat
@@ -43,9 +43,11 @@ def benchmark(
 
     def calls_of(listed: Sequence[Candidate]) -> dict[str, Callable[[], object]]:
         calls: dict[str, Callable[[], object]] = {}
-        for item in (item for item in listed if item.files):
-            with suppress(SessionError):  # validation has recorded why
-                session = open_candidate(item, staging, threads, timed=True)
+        compiled = [item for item in listed if item.files]
+        for item, session in open_candidates(compiled, lowering, staging, timed=True):
+            if isinstance(session, SessionError):  # validation has recorded why
+                continue
+            with suppress(SessionError):
                 session.run(feeds)
                 calls[item.key] = partial(session.run, feeds)
         return calls

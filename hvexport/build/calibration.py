@@ -1,12 +1,14 @@
 """Calibrates on images or restores a calibration table, and saves the table in the bundle."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from hvexport.build.datasets import Datasets, probe_input, scaling
 from hvexport.build.staging import Staging
 from hvexport.build.variants import FALLBACK_LEVEL
 from hvexport.export.portable import Portable
+from hvexport.export.trial_sizes import cuts_to_halve
 from hvexport.graph.layers import layers
 from hvexport.options.build import BuildOptions
 from hvexport.quantize.calibration import Calibration, Techniques, calibrate
@@ -15,7 +17,9 @@ from hvexport.quantize.sizes import assume_sizes, measure_sizes
 from hvexport.quantize.table import Table, restore, table_text
 from hvexport.runtime.bundle.folder import TABLE
 from hvexport.runtime.bundle.manifest import Candidate
+from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log, track
+from hvexport.runtime.tensor_spec import Feeds
 from hvexport.sources.source import Source
 from hvexport.targets.registry import target_of
 
@@ -23,6 +27,7 @@ _PROBES = {"normal": 4, "high": 16}
 # Sensitivity ranking runs the model once per quantization point and probe input, so large models
 # get fewer probes.
 _PROBE_MACS = 2e12
+_IMAGES_FOR_SIZES = 8
 
 
 def calibrate_model(
@@ -32,20 +37,46 @@ def calibrate_model(
     if datasets.table is not None:
         return _from_table(datasets.table, portable, options)
     log.info("calibrating on %d inputs", len(datasets.calibration))
-    assume_sizes(portable.model.graph, measure_sizes(portable.model, list(datasets.batches(1))))
-    found = list(layers(portable.model.graph))
-    work = len(found) * sum(layer.macs for layer in found) + 1
-    probes = _PROBES[options.effort]
-    probes = max(min(probes, int(_PROBE_MACS / 4 * probes / work)), probes // 2)
     total = -(-len(datasets.calibration) // datasets.batch)
     calibration = calibrate(
         portable.model,
         track(datasets.batches(), "calibrating", total),
-        list(datasets.batches(4 * probes)),
+        _probes(portable, datasets, _PROBES[options.effort]),
         Techniques(options.ranges, approximations=not options.exact_activations),
         portable.source.task.scores,
+        list(datasets.batches(_IMAGES_FOR_SIZES)),
     )
     return calibration, []
+
+
+def _probes(portable: Portable, datasets: Datasets, most: int) -> list[Feeds]:
+    """The inputs on which sensitivity is measured. A quarter of them rank every layer."""
+    crop: Callable[[Feeds], Feeds] = partial(_cropped, portable)
+    try:
+        portable.reference(first := crop(next(datasets.batches(1))))
+    except InputError:  # the model refuses so small an image
+        crop, first = dict, next(datasets.batches(1))
+    assume_sizes(portable.model.graph, measure_sizes(portable.model, [first]))
+    found = list(layers(portable.model.graph))
+    work = len(found) * sum(layer.macs for layer in found) + 1
+    count = max(min(most, int(_PROBE_MACS / 4 * most / work)), most // 2)
+    return list(map(crop, datasets.batches(4 * count)))
+
+
+def _cropped(portable: Portable, feeds: Feeds) -> Feeds:
+    """The middle of a large image of dynamic size, which gives activations of the same kind."""
+    source, step = portable.source, portable.trials.size_step
+    if step is None:
+        return feeds
+    cropped = dict(feeds)
+    for spec in filter(source.sampler.follows_size, source.inputs):
+        size = feeds[spec.name].shape[-2:]
+        rows, columns = (
+            slice(cut // 2, side - cut // 2)
+            for side, cut in zip(size, cuts_to_halve(size, step), strict=True)
+        )
+        cropped[spec.name] = feeds[spec.name][..., rows, columns].copy()
+    return cropped
 
 
 def _from_table(

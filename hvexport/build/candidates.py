@@ -1,9 +1,11 @@
 """Tuning and compiling each candidate into the bundle, and opening its files again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from hvexport.build.plan import Plan, Request
+from hvexport.build.sessions import open_together, sessions_at_once
 from hvexport.build.staging import Staging
 from hvexport.build.tuning import Tuner
 from hvexport.build.variants import Lowering, Variant
@@ -35,7 +37,7 @@ def make_unoptimized(
     candidates = []
     for target in (target for target in plan.precisions if target.times_unoptimized):
         if (variant := lowering.variant(target, "fp32", {GRAPH: UNOPTIMIZED})) is None:
-            wrong = f"the unoptimized export is wrong, so it was not timed: {lowering.unoptimized}"
+            wrong = f"the unoptimized export failed, so it was not timed: {lowering.unoptimized}"
             return CandidateResults(notes=[wrong])
         (own,) = _compile(UNOPTIMIZED, variant, lowering.options, input_format, staging).candidates
         reason = own.rejected or "it is only timed, for comparison"
@@ -45,7 +47,7 @@ def make_unoptimized(
 
 def make_candidates(
     lowering: Lowering,
-    requests: Sequence[Request],
+    requests: Iterable[Request],
     recorded: Tuning,
     input_format: InputFormat,
     staging: Staging,
@@ -89,6 +91,15 @@ def _compile(
     candidate.kernel_counts = compiled.kernel_counts
     candidate.checked = "run" if compiled.can_run_here else "simulated"
     return CandidateResults([candidate], notes + compiled.notes)
+
+
+def open_candidates(
+    candidates: Sequence[Candidate], lowering: Lowering, staging: Staging, timed: bool
+) -> list[tuple[Candidate, Session | SessionError]]:
+    open_one = partial(
+        open_candidate, staging=staging, threads=lowering.options.threads, timed=timed
+    )
+    return open_together(open_one, candidates, sessions_at_once(lowering.portable))
 
 
 def open_candidate(

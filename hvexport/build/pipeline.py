@@ -28,6 +28,7 @@ from hvexport.report.build_table import bundle_parts
 from hvexport.report.conclusion import conclusion
 from hvexport.report.worst_images import store_worst_images
 from hvexport.runtime.bundle.manifest import Manifest
+from hvexport.runtime.memory import older_objects_frozen
 from hvexport.runtime.text import Part, Printable
 from hvexport.sources.opening import open_model
 from hvexport.targets.registry import verifying_runtimes
@@ -84,7 +85,8 @@ def build(model: ModelName, output: Output, given: dict[str, Any]) -> Build:
             )
             plan = covered_targets(plan, input_format.model(portable.model), options)
             lowering = Lowering(portable, datasets, options, staging.scratch)
-            manifest = _fill_bundle(lowering, plan, recorded, input_format, staging, stages)
+            with older_objects_frozen():
+                manifest = _fill_bundle(lowering, plan, recorded, input_format, staging, stages)
             return Build(path, manifest)
 
 

@@ -3,40 +3,25 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from hvexport.build.accuracy import AccuracyEstimator
 from hvexport.build.plan import Request
+from hvexport.build.search import BusyError, Change, TimedSearch, cheapest
 from hvexport.build.variants import FALLBACK_LEVEL, Lowering, Variant
 from hvexport.options.build import BuildOptions, Tuning
+from hvexport.runtime.backends.registry import find_backend
 from hvexport.runtime.backends.session import Session, SessionError
-from hvexport.runtime.bench.timing import Speedup, time_interleaved
 from hvexport.runtime.bundle.folder import Bundle
-from hvexport.runtime.contention import BUSY, is_busy
+from hvexport.runtime.contention import BUSY
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BASELINE_FORMAT
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import from_json
-from hvexport.runtime.tasks.comparison import Comparison
-from hvexport.runtime.tasks.ties import resolve_ties
-from hvexport.runtime.tensor_spec import Feeds
 from hvexport.targets.base import GRAPH, UNOPTIMIZED
 
-_SECONDS_A_COMPARISON = {"normal": 1.6, "high": 5.0}
-_IMAGES_TO_COMPARE, _IMAGES_TO_SEARCH = 12, 100
-_KEPT_OUTPUT_BYTES = 1 << 28
 # The search measures on the calibration set, so it leaves a margin for the validation images.
 _BUDGET_TO_USE = 0.8
-
-
-class _OpenVariant(NamedTuple):
-    variant: Variant
-    session: Session
-    penalty: float
-    """Multiplies the latency in comparisons, so that a less accurate variant must be faster."""
-
-
-class _BusyError(Exception):
-    """Other processes are using the CPU, so the default tuning config is kept."""
 
 
 def recorded_tuning(options: BuildOptions) -> Tuning:
@@ -53,16 +38,12 @@ def recorded_tuning(options: BuildOptions) -> Tuning:
     }
 
 
-def _identity(variant: Variant) -> tuple[str, str]:
-    return variant.model.digest(), str(variant.settings)
-
-
 class Tuner:
     def __init__(self, lowering: Lowering, recorded: Tuning) -> None:
         self.notes: list[str] = []
         self._lowering, self._recorded, self._options = lowering, recorded, lowering.options
         self._datasets, self._source = lowering.datasets, lowering.portable.source
-        self._known: list[tuple[Feeds, Feeds]] = []
+        self._accuracy = AccuracyEstimator(lowering)
 
     def choose(self, request: Request) -> Variant | None:
         """The tuned variant, or None if no layer of the model can run in the precision."""
@@ -89,15 +70,11 @@ class Tuner:
         names = [name for name in parameters if name != GRAPH and thorough] + [GRAPH] * (
             GRAPH in parameters
         )
-        changes = [{n: value} for n in names for value in parameters[n] if value != first[n]]
-        if changes := [change for change in changes if thorough or change[GRAPH] == UNOPTIMIZED]:
-            log.info("tuning %s/%s", target.name, precision)
-            search = self._fastest if target.can_be_timed() else self._cheapest
-            try:
-                variant = search(variant, changes)
-            except _BusyError:
-                self.notes.append(f"{BUSY}, so {target.name}/{precision} was not tuned")
-        return self._within_budget(variant)
+        changes: list[Change] = [
+            {name: value} for name in names for value in parameters[name] if value != first[name]
+        ]
+        changes = [change for change in changes if thorough or change[GRAPH] == UNOPTIMIZED]
+        return self._within_budget(*self._tuned(variant, changes))
 
     def for_other_cpus(self, chosen: Variant) -> Iterator[tuple[str, Variant]]:
         """Untuned variants by name. A replay has only those that were recorded."""
@@ -113,138 +90,49 @@ class Tuner:
             if not wanted or options.this_cpu_only:
                 continue
             variant = self._lowering.variant(target, precision, config, chosen.fallback_level)
-            if variant and _identity(variant) != _identity(chosen):
+            if variant and variant.identity() != chosen.identity():
                 yield name, variant
 
-    def _fastest(self, first: Variant, changes: list[dict[str, Any]]) -> Variant:
-        """Times each change against the best so far, so that only two models are ever loaded."""
-        seen: set[tuple[str, str]] = set()
-        self._require_quiet()
-        best = self._open_new(first, seen)
-        for change in changes:
-            config = {**(best.variant if best else first).config, **change}
-            other = self._open_new(
-                self._lowering.variant(first.target, first.precision, config), seen
-            )
-            if other and (best is None or self._is_better(other, best)):
-                best = other
-            del other
-        return best.variant if best else first
-
-    def _cheapest(self, first: Variant, changes: list[dict[str, Any]]) -> Variant:
-        """Keeps each change that lowers the target's estimated cost."""
-        best, least, seen = first, self._cost(first), {first.model.digest()}
-        if least is None:
-            return first
-        for change in changes:
-            other = self._lowering.variant(first.target, first.precision, {**best.config, **change})
-            if other is None or (digest := other.model.digest()) in seen:
-                continue
-            seen.add(digest)
-            if (cost := self._cost(other)) is not None and cost < least:
-                best, least = other, cost
-        return best
-
-    def _cost(self, variant: Variant) -> float | None:
+    def _tuned(self, first: Variant, changes: list[Change]) -> tuple[Variant, list[Session]]:
+        """The best variant, and any session of it that can serve to measure its accuracy."""
+        target = first.target
+        if not changes:
+            return first, []
+        log.info("tuning %s", key := target.key(first.precision))
+        if not target.can_be_timed():
+            return cheapest(self._lowering, first, changes), []
         try:
-            return variant.target.estimated_cost(variant.model, self._options)
-        except SessionError as error:
-            log.info("%s does not compile: %s", dict(variant.config), error)
-            return math.inf
+            best = TimedSearch(self._lowering, self._accuracy).fastest(first, changes)
+        except BusyError:
+            self.notes.append(f"{BUSY}, so {key} was not tuned")
+            return first, []
+        if best is None:
+            return first, []
+        return best.variant, [best.session] * find_backend(target.name).runs_on_cpu
 
-    def _open_new(self, variant: Variant | None, seen: set[tuple[str, str]]) -> _OpenVariant | None:
-        """None for a variant that fails, or that is the same as an earlier one."""
-        if variant is None or (digest := _identity(variant)) in seen:
-            return None
-        seen.add(digest)
-        try:
-            session = self._open(variant, timed=True)
-            used, _ = self._budget_used(variant, session, _IMAGES_TO_COMPARE)
-        except SessionError as error:
-            log.info("%s does not run: %s", dict(variant.config), error)
-            return None
-        if variant.precision == "fp32":
-            return _OpenVariant(variant, session, 1.0) if used <= 1 else None
-        # The penalty uses the error only: on so few images, the task's metric is mostly noise.
-        return _OpenVariant(variant, session, 1 + min(used, 1e3) ** 2)
-
-    def _is_better(self, other: _OpenVariant, best: _OpenVariant) -> bool:
-        feeds = self._examples(1)[0][0]
-        calls = {n: partial(own.session.run, feeds) for n, own in enumerate((other, best))}
-        # A change must win most rounds, so one that loses the first two is not timed further.
-        new, old = time_interleaved(calls, 0, min_rounds=2).values()
-        pairs = zip(new.round_ms, old.round_ms, strict=True)
-        if all(own * other.penalty > its * best.penalty for own, its in pairs):
-            self._require_quiet()
-            return False
-        new, old = time_interleaved(calls, _SECONDS_A_COMPARISON[self._options.effort]).values()
-        self._require_quiet()
-        return Speedup.of(new.scaled(other.penalty), old.scaled(best.penalty)).is_clear
-
-    def _require_quiet(self) -> None:
-        if is_busy(self._options.threads):
-            raise _BusyError
-
-    def _within_budget(self, variant: Variant) -> Variant:
+    def _within_budget(self, variant: Variant, opened: list[Session]) -> Variant:
         """Raises the fallback level, which returns more layers to float, until accuracy passes."""
-        make = partial(self._lowering.variant, variant.target, variant.precision, variant.config)
+        target = variant.target
+        make = partial(self._lowering.variant, target, variant.precision, variant.config)
         if self._source.trained and not self._datasets.calibration_is_real:
             table = self._datasets.table if variant.precision == "int8" else None
-            level = (
-                table.fallback_levels.get(variant.target.name + variant.target.suffix, 0)
-                if table
-                else 0
-            )
+            level = table.fallback_levels.get(target.name + target.suffix, 0) if table else 0
             return (level and make(level)) or variant
-        if variant.precision not in ("int8", *variant.target.half_in_graph):
+        if variant.precision not in ("int8", *target.half_in_graph):
             return variant
-        best, least = variant, math.inf
+        best, least, threads = variant, math.inf, self._options.threads
         while True:
             try:
-                session = self._open(variant, timed=False)
+                if not opened:
+                    opened.append(
+                        target.open_for_accuracy(variant.model, threads, variant.settings)
+                    )
+                used = self._accuracy.budget_used(variant, opened.pop())
             except SessionError:  # compiling or validating it will record why
                 return best
-            used = max(self._budget_used(variant, session, _IMAGES_TO_SEARCH))
-            del session
             if used < least:
                 best, least = variant, used
             if used <= _BUDGET_TO_USE or (safer := make(variant.fallback_level + 1)) is None:
                 return best
-            log.info("%s: returning layers to float", variant.target.key(variant.precision))
+            log.info("%s: returning layers to float", target.key(variant.precision))
             variant = safer
-
-    def _open(self, variant: Variant, timed: bool) -> Session:
-        target, model, settings = variant.target, variant.model, variant.settings
-        if timed:
-            return target.open_for_timing(model, self._options, settings)
-        return target.open_for_tuning(model, self._options.threads, settings, timed=False)
-
-    def _budget_used(self, variant: Variant, session: Session, images: int) -> tuple[float, float]:
-        """The fractions of the error limit, and of the task's limits, that a variant uses."""
-        budget, task, reference = (
-            self._options.budget,
-            self._source.task,
-            self._lowering.portable.reference,
-        )
-        comparison, outputs = Comparison(task, exact=variant.precision == "fp32"), []
-        for feeds, expected in (examples := self._examples(images)):
-            got = session.run(feeds)
-            if variant.precision == "fp32":
-                got = resolve_ties(got, expected, feeds, reference, budget.fp32_error).outputs
-            comparison.add(got, expected)
-            outputs.append(got)
-        used = comparison.budget_used(variant.precision, budget)
-        if not (self._source.trained and self._datasets.calibration_is_real and used < math.inf):
-            return used, 0.0
-        return used, task.estimate_budget_used(outputs, [own for _, own in examples], budget)
-
-    def _examples(self, images: int) -> list[tuple[Feeds, Feeds]]:
-        """Calibration inputs with the reference's outputs, as many as fit in a memory limit."""
-        known, batch = self._known, self._datasets.batch
-        count = -(-images // batch)
-        for feeds in self._datasets.batches(count * batch, start=len(known) * batch):
-            size = sum(x.nbytes for example in known for own in example for x in own.values())
-            if size > _KEPT_OUTPUT_BYTES:
-                break
-            known.append((feeds, self._lowering.portable.reference(feeds)))
-        return known[:count]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hvexport.build.candidates import open_candidate
+from hvexport.build.candidates import open_candidates
 from hvexport.build.plan import is_required
 from hvexport.build.staging import Staging
 from hvexport.build.variants import FALLBACK_LEVEL, Lowering
@@ -57,17 +57,18 @@ def validate(
     def on_floats(run: Run, feeds: Feeds) -> Feeds:
         return run(input_format.feeds(feeds))
 
-    for key, candidate in results.items():
-        if candidate.rejected is not None:
+    compiled = [item for item in results.values() if item.rejected is None]
+    for candidate, session in open_candidates(compiled, lowering, staging, timed=False):
+        if isinstance(session, SessionError):
+            candidate.rejected = str(session)
             continue
         try:
-            session = open_candidate(candidate, staging, lowering.options.threads, timed=False)
             candidate.facts = session.facts if candidate.checked == "run" else {}
             candidate.rejected = _fault_on_trials(candidate, session, trials, stored, budget)
         except SessionError as error:
             candidate.rejected = str(error)
         if candidate.rejected is None:
-            runs[key] = partial(on_floats, session.run)
+            runs[candidate.key] = partial(on_floats, session.run)
     log.info("validating %d candidates on %d inputs", len(runs), len(datasets.validation))
     reference = partial(on_floats, trials.reference)
     comparisons = compare(

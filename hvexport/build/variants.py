@@ -50,6 +50,10 @@ class Variant:
     def tuning(self) -> dict[str, Any]:
         return {**self.config, FALLBACK_LEVEL: self.fallback_level}
 
+    def identity(self) -> tuple[str, str]:
+        """The same for two configs that give the same graph and runtime settings."""
+        return self.model.digest(), str(self.settings)
+
 
 @dataclass
 class Lowering:
@@ -67,9 +71,9 @@ class Lowering:
 
     @cached_property
     def unoptimized(self) -> TemporaryModel | CheckFailed:
-        """The export with no speed rewrite, or the error from its failed verification."""
+        """The export with no speed rewrite, or the error that making it raised."""
         try:
-            return TemporaryModel(self.portable.unoptimized().model, self.scratch)
+            return TemporaryModel(self.portable.unoptimized(), self.scratch)
         except CheckFailed as error:
             return error
 

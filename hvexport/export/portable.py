@@ -1,7 +1,7 @@
 """From a Source to the verified FP32 graph that all targets take."""
 
 import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -62,13 +62,18 @@ class Portable:
     def notes(self) -> list[str]:
         return [*self.source.notes, *self.captured.notes, *self.trials.notes]
 
-    def unoptimized(self) -> Portable:
-        """The unoptimized export: the same trace with no speed rewrite, also verified."""
-        speed = {step.name for step in pipeline() if step.optional and step.name != "simplify"}
-        runtimes = list(self.report.errors)
-        return _optimise(
-            self.source, self.captured, self.trials, self.budget, runtimes, None, speed
-        )
+    def unoptimized(self) -> ir.Model:
+        """The same trace with no speed rewrite. It is not verified."""
+        used = {record.name for record in self.report.rewrites}
+        model = self.captured.model.clone()
+        try:
+            for step in (step for step in pipeline() + MORE_ACCURATE if step.name in used):
+                if not step.optional or step.name == "simplify":
+                    apply_pass(model, step)
+        except RewriteError as error:
+            raise CheckFailed(f"stage rewrite {error.step.name}: {error.fault}") from error
+        describe(model, self.source)
+        return model
 
     def reference(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """`source.run`, but with the batch axis kept where `squeeze()` would remove it."""
@@ -101,7 +106,7 @@ def make_portable(
         captured, trials = captured_at(None)
     else:
         captured, trials = _better_trace(captured_at, unaligned_size(source, step), budget)
-    return _optimise(source, captured, trials, budget, runtimes, file, ())
+    return _optimise(source, captured, trials, budget, runtimes, file)
 
 
 def _better_trace(
@@ -127,15 +132,16 @@ def _optimise(
     budget: Budget,
     runtimes: Sequence[str],
     file: Path | None,
-    skip: Collection[str],
 ) -> Portable:
     skipped: dict[str, str] = {}
     last_steps: list[Rewrite] = []
     while True:
         release_memory()
-        steps, model = pipeline({*skip, *skipped}) + last_steps, captured.model.clone()
+        steps, model = pipeline(skipped) + last_steps, captured.model.clone()
         try:
-            log.info("simplifying" if skip else "rewriting for speed")
+            log.info(
+                "rewriting again, for a smaller error" if last_steps else "rewriting for speed"
+            )
             applied = [
                 RewriteRecord(step.name, step.effect, apply_pass(model, step)) for step in steps
             ]

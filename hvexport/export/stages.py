@@ -1,6 +1,6 @@
 """A command's numbered stages, and how much of the whole is done."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from logging import INFO
 from typing import Self
@@ -38,14 +38,12 @@ class Stages:
             self._current = stage
             self._show(f"{stage.title}: not needed")
 
-    def steps[Item](self, items: Iterable[Item], describe: Callable[[Item], str]) -> list[Item]:
-        """The items of the current stage, as a list that advances it when it is iterated."""
-
-        def announce(item: Item, share: float) -> None:
-            self._display.advance(self._done(share))
+    def steps[Item](self, items: Sequence[Item], describe: Callable[[Item], str]) -> Iterator[Item]:
+        """Yields the items of the current stage, and advances it with each."""
+        for number, item in enumerate(items):
+            self._display.advance(self._done(number / len(items)))
             log.info("%s", describe(item))
-
-        return _Announcing(items, announce)
+            yield item
 
     def _show(self, title: str) -> None:
         if log.isEnabledFor(INFO):
@@ -56,14 +54,3 @@ class Stages:
         weights = [stage.weight for stage in self._stages]
         earlier = sum(weights[: self._stages.index(self._current)])
         return (earlier + share * self._current.weight) / sum(weights)
-
-
-class _Announcing[Item](list[Item]):
-    def __init__(self, items: Iterable[Item], announce: Callable[[Item, float], None]) -> None:
-        super().__init__(items)
-        self._announce = announce
-
-    def __iter__(self) -> Iterator[Item]:
-        for number, item in enumerate(super().__iter__()):
-            self._announce(item, number / len(self))
-            yield item

@@ -76,10 +76,17 @@ def cheaper_size(sizes: Sizes, usual: Sizes, step: Size) -> Sizes:
     """A size near a large usual one is there to try the rounding, which half of it does as well."""
     axes = dict(zip(("height", "width"), step, strict=True))
     is_near = all(abs(sizes[axis] - usual[axis]) <= _NEAR * unit for axis, unit in axes.items())
-    if not is_near or usual["height"] * usual["width"] <= _LARGE_PIXELS:
-        return sizes
-    units = {axis: math.lcm(unit, _STEPS[-1]) for axis, unit in axes.items()}
-    return sizes | {axis: sizes[axis] - usual[axis] // 2 // n * n for axis, n in units.items()}
+    cuts = cuts_to_halve((usual["height"], usual["width"]), step) if is_near else (0, 0)
+    return sizes | {axis: sizes[axis] - cut for axis, cut in zip(axes, cuts, strict=True)}
+
+
+def cuts_to_halve(size: Sequence[int], step: Size) -> Size:
+    """The rows and columns to cut from a large size, so that every stride rounds as before."""
+    if math.prod(size) <= _LARGE_PIXELS:
+        return 0, 0
+    units = (math.lcm(unit, _STEPS[-1]) for unit in step)
+    rows, columns = (side // 2 // unit * unit for side, unit in zip(size, units, strict=True))
+    return rows, columns
 
 
 def cross_conditions(

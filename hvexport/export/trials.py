@@ -54,6 +54,8 @@ class Trials:
     notes: Sequence[str] = ()
     sorts: bool = False
     """Whether the graph has a top-k or NMS, which may put equal values in any order."""
+    size_step: Size | None = None
+    """Where the size is dynamic, the smallest step by which it can grow."""
 
     def __iter__(self) -> Iterator[Trial]:
         yield from self.held
@@ -158,7 +160,7 @@ def make_trials(
     sorts = any(
         n.op_type in ("TopK", "NonMaxSuppression") for n in captured.model.graph.all_nodes()
     )
-    return Trials(held, run, source.task, real_trials, notes, sorts)
+    return Trials(held, run, source.task, real_trials, notes, sorts, step)
 
 
 def _require_informative_outputs(

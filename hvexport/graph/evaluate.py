@@ -6,7 +6,7 @@ stages.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
@@ -19,7 +19,7 @@ from hvexport.runtime.tensor_spec import Array
 
 Feeds = Mapping[str, Array]
 
-_MAX_STAGES, _FEWEST_NODES = 12, 48
+_STAGES, _FEWEST_NODES = 12, 48
 _BOUNDARY_TYPES = tuple(map(ir.TensorType, (ir.DataType.FLOAT, ir.DataType.INT64)))
 # Fusions gain little when intermediate values are outputs.
 _SETTINGS = {"graph_optimization_level": "ORT_DISABLE_ALL"}
@@ -32,14 +32,22 @@ class _Stage:
 
 
 class Evaluator:
-    """A function from the model's inputs to `values`, or to their shapes."""
+    """A function from the model's inputs to `values`, or to their shapes.
+
+    A new stage also begins at or soon after each of `breaks`.
+    """
 
     def __init__(
-        self, model: ir.Model, values: Sequence[ir.Value], shapes_only: bool = False
+        self,
+        model: ir.Model,
+        values: Sequence[ir.Value],
+        shapes_only: bool = False,
+        threads: int | None = None,
+        breaks: Collection[ir.Node] = (),
     ) -> None:
         self._names = [f"{value.name}{'.shape' * shapes_only}" for value in values]
         self._sessions: list[Session] = []
-        stages, wanted = list(_stages(model.graph)), dict.fromkeys(values)
+        stages, wanted = list(_stages(model.graph, breaks)), dict.fromkeys(values)
         stages[0].reads |= {value: None for value in wanted if value.producer() is None}
         read_later = set[ir.Value]()
         for stage in reversed(stages):
@@ -51,7 +59,11 @@ class Evaluator:
             requested = [value.name or "" for value in available if value in wanted]
             passed_on = [value.name or "" for value in produced if value in read_later]
             if requested or passed_on:
-                self._sessions.insert(0, _open(model, stage, requested, passed_on, shapes_only))
+                content = _serialized(model, stage, requested, passed_on, shapes_only)
+                session = open_session(
+                    "onnxruntime", content, threads=threads, settings=_SETTINGS, timed=False
+                )
+                self._sessions.insert(0, session)
                 read_later.update(stage.reads)
 
     def __call__(self, feeds: Feeds) -> list[Array]:
@@ -74,7 +86,7 @@ class Evaluator:
         return [state[name] for name in self._names]
 
 
-def _stages(graph: ir.Graph) -> Iterator[_Stage]:
+def _stages(graph: ir.Graph, breaks: Collection[ir.Node]) -> Iterator[_Stage]:
     """Splits the graph into similar-sized stages, where only float and int64 tensors cross."""
     reads: dict[ir.Node, list[ir.Value]] = {}
     for node in graph.all_nodes():  # a subgraph's nodes come right after their If or Loop
@@ -82,11 +94,12 @@ def _stages(graph: ir.Graph) -> Iterator[_Stage]:
             inputs = reads[node] = []
         inputs += [value for value in operands(node) if value.graph is graph]
     readers = Counter(value for inputs in reads.values() for value in inputs)
-    stage, blocking = _Stage(), set[ir.Value]()
+    stage, blocking, is_full = _Stage(), set[ir.Value](), False
     for node, inputs in reads.items():
-        if len(stage.nodes) >= max(len(reads) / _MAX_STAGES, _FEWEST_NODES) and not blocking:
+        is_full |= node in breaks or len(stage.nodes) >= max(len(reads) / _STAGES, _FEWEST_NODES)
+        if is_full and stage.nodes and not blocking:
             yield stage
-            stage = _Stage()
+            stage, is_full = _Stage(), False
         stage.nodes.append(node)
         stage.reads |= dict.fromkeys(inputs)
         readers.subtract(inputs)
@@ -95,9 +108,9 @@ def _stages(graph: ir.Graph) -> Iterator[_Stage]:
     yield stage
 
 
-def _open(
+def _serialized(
     model: ir.Model, stage: _Stage, requested: list[str], passed_on: list[str], shapes_only: bool
-) -> Session:
+) -> bytes:
     proto = onnx.ModelProto(ir_version=model.ir_version)
     proto.opset_import.extend(
         onnx.helper.make_opsetid(*opset) for opset in model.opset_imports.items()
@@ -119,4 +132,5 @@ def _open(
         requested = [f"{name}.shape" for name in requested]
     outputs = dict.fromkeys([*requested, *passed_on])
     graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, outputs))
-    return open_session("onnxruntime", proto.SerializeToString(), settings=_SETTINGS, timed=False)
+    content: bytes = proto.SerializeToString()
+    return content

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,14 @@ def compile_plans(plans: Sequence[Plan], instruction_sets: Sequence[InstructionS
     if not any(own.layout.program.is_quantized for own in plans):
         # Those that differ only in their dot product give the same code, so keep the last of them.
         instruction_sets = list({(i.architecture, i.lanes): i for i in instruction_sets}.values())
-    modules = [emit_kernels(plans, isa) for isa in instruction_sets]
+    modules, compiling = [], []
+    with ThreadPoolExecutor(1) as llvm:  # it compiles one module while Python emits the next
+        for isa in instruction_sets:
+            modules.append(emit_kernels(plans, isa))
+            compiling.append(
+                llvm.submit(object_code, modules[-1].text, isa.architecture, isa.features)
+            )
+    compiled = {module.isa: job.result() for module, job in zip(modules, compiling, strict=True)}
     content = [modules[0].text, modules[0].variants, *(own.weights.checksum() for own in plans)]
     digest = hashlib.sha256(repr(content).encode()).hexdigest()[:12]
     names = [f"FusedRegion{number}_{digest}" for number in range(len(plans))]
@@ -57,7 +65,7 @@ def compile_plans(plans: Sequence[Plan], instruction_sets: Sequence[InstructionS
     for architecture in dict.fromkeys(isa.architecture for isa in instruction_sets):
         own = [module for module in modules if module.isa.architecture == architecture]
         objects[architecture] = [
-            *(object_code(module.text, architecture, module.isa.features) for module in own),
+            *(compiled[module.isa] for module in own),
             object_code(emit_tables(plans, names, own), architecture),
         ]
     return Kernels(names, objects)

@@ -72,6 +72,8 @@ class Calibration:
     moments: dict[str, Moments | None] = field(default_factory=dict)
     techniques: Techniques = field(default_factory=Techniques)
     sizes: LayerSizes = field(default_factory=dict)
+    outputs: list[dict[str, Array]] = field(default_factory=list)
+    """The float model's outputs for the first calibration batches."""
     _rounded: dict[tuple[str, Encoding, bool, bool], RoundedPoint] = field(default_factory=dict)
 
     def plan(
@@ -108,6 +110,7 @@ class Calibration:
 
     def drop_statistics(self) -> None:
         self.moments.clear()
+        self.outputs.clear()
         self._rounded.clear()
 
     def quantized(
@@ -132,24 +135,28 @@ def calibrate(
     probes: Sequence[Feeds],
     techniques: Techniques,
     scores: Sequence[str],
+    typical: Sequence[Feeds] = (),
 ) -> Calibration:
     """Collects statistics, chooses encodings and measures each quantization point's sensitivity.
 
     `batches` is read once. The first quarter of `probes` is run once per quantization point and
     activation approximation, to rank them. All of `probes` is then run a few times for the most
-    sensitive points. `scores` names the outputs that hold class scores.
+    sensitive points. `scores` names the outputs that hold class scores. Sizes that vary are
+    measured on `typical`, or else on `probes`.
     """
     model = quantizable(model)
-    sizes = measure_sizes(model, probes)
+    sizes = measure_sizes(model, typical or probes)
     assume_sizes(model.graph, sizes)
     points = {point.key: point for point in find_points(model.graph)}
     if not points:
         return Calibration(model, points, {}, techniques=techniques)
     activations = find_activations(model.graph) if techniques.approximations else []
-    statistics, counts = gather(model, list(points.values()), activations, batches)
+    statistics, counts, outputs = gather(model, list(points.values()), activations, batches)
     # A layer on a detector's proposals stays in float if no image gave it any.
     points = {key: point for key, point in points.items() if key in statistics}
-    calibration = Calibration(model, points, {}, techniques=techniques, sizes=sizes)
+    calibration = Calibration(
+        model, points, {}, techniques=techniques, sizes=sizes, outputs=outputs
+    )
     uses = uses_of_weights(points)
     few = -(-len(probes) // 4)
     if activations:

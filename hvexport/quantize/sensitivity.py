@@ -2,7 +2,10 @@
 
 import pickle
 import tempfile
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from operator import call
 from typing import IO
 
 import numpy as np
@@ -10,9 +13,12 @@ import onnx_ir as ir
 
 from hvexport.graph.edit import Emitter, quantize_and_back, redirect
 from hvexport.graph.evaluate import Evaluator, Feeds
+from hvexport.graph.layers import layers
 from hvexport.quantize.activations import Approximation, find_activations
 from hvexport.quantize.plan import RoundedPoint, equalized, planned_points
 from hvexport.quantize.tails import Tail
+from hvexport.quantize.threads import parallel_map, workers
+from hvexport.runtime.machine import usable_cores
 from hvexport.runtime.memory import release_memory
 from hvexport.runtime.progress import track
 from hvexport.runtime.tasks.output_error import OutputError
@@ -21,6 +27,7 @@ from hvexport.runtime.tensor_spec import Array
 # Before an NMS, a tensor under this share of the largest counts for less, in proportion. A coarse
 # pyramid level has too few values for a reliable error, and gives few of the detections.
 _SMALL_SHARE = 0.1
+_COSTLY_STAGES, _FEWEST_STAGE_MACS = 12, 1e9
 
 Replacements = dict[ir.Value, ir.Value]
 """Maps each exact value to its quantized or approximated replacement."""
@@ -109,20 +116,28 @@ def _propagated[Key: Hashable](
         for key, names in changed.items()
     }
     outputs = list(dict.fromkeys(value for own in found.values() for value in own))
-    run = Evaluator(probed, outputs)
+    # Small operators gain little from more threads, so several changes run side by side instead.
+    threads = max(usable_cores() // workers(), 1)
+    run = Evaluator(probed, outputs, threads=threads, breaks=_costly_breaks(probed.graph))
     release_memory()
     no_noise = {value.name or "": np.zeros((), np.float32) for value in noise_inputs.values()}
-    for feeds in batches:
-        state = run.state({**feeds, **no_noise})
-        clean = dict(zip(outputs, map(_finite, run.values(state)), strict=True))
+
+    def propagate(state: Feeds, key: Key, noise: Feeds) -> None:
+        clean = dict(zip(outputs, run.values(state), strict=True))
+        noisy = dict(zip(outputs, run.values(run.state(noise, state)), strict=True))
+        for value, error in found[key].items():
+            got, expected = noisy[value], clean[value]
+            # An output whose shape changed counts as entirely wrong.
+            got = got if got.shape == expected.shape else np.zeros_like(expected)
+            error.add(_finite(got), _finite(expected))
+
+    def runs(state: Feeds) -> Iterator[Callable[[], None]]:
         for key, names in changed.items():
             noise = {noise_inputs[name].name or "": pickle.load(errors) for name in names}
-            noisy = dict(zip(outputs, run.values(run.state(noise, state)), strict=True))
-            for value, error in found[key].items():
-                got, expected = noisy[value], clean[value]
-                # An output whose shape changed counts as entirely wrong.
-                got = got if got.shape == expected.shape else np.zeros_like(expected)
-                error.add(_finite(got), expected)
+            yield partial(propagate, state, key, noise)
+
+    for feeds in batches:
+        parallel_map(call, runs(run.state({**feeds, **no_noise})))
     sizes = {value: error.count for own in found.values() for value, error in own.items()}
     large = max(_SMALL_SHARE * max(sizes.values(), default=0), 1)
     weights = {v: 1 if v.is_graph_output() else min(size / large, 1) for v, size in sizes.items()}
@@ -130,6 +145,15 @@ def _propagated[Key: Hashable](
         key: max((weights[value] * error.value() ** 2 for value, error in own.items()), default=0.0)
         for key, own in found.items()
     }
+
+
+def _costly_breaks(graph: ir.Graph) -> set[ir.Node]:
+    """Layers that divide the MACs evenly, so that a rerun skips most of the work before it."""
+    found = list(layers(graph))
+    done = list(accumulate((layer.macs for layer in found), initial=0))
+    share = max(done[-1] / _COSTLY_STAGES, _FEWEST_STAGE_MACS)
+    steps = zip(found[1:], pairwise(done), strict=False)
+    return {layer.node for layer, (before, after) in steps if before // share < after // share}
 
 
 def _finite(array: Array) -> Array:

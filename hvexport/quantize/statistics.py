@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 from operator import call
+from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -27,6 +28,7 @@ _ROWS_PER_BATCH = 512
 _ROWS_PER_UPDATE = 384
 _WIDEST_COVARIANCE = 6144
 _BAND = 384
+_KEPT_BATCHES, _KEPT_BYTES = 100, 1 << 27
 
 
 class Histogram:
@@ -120,17 +122,26 @@ class Statistics:
     outputs: Histogram | None  # of a convolution, which some targets must quantize as well
 
 
+class Gathered(NamedTuple):
+    statistics: dict[str, Statistics]
+    """For each quantization point."""
+    counts: dict[str, Array]
+    """A histogram of each activation's inputs."""
+    outputs: list[dict[str, Array]]
+    """The model's outputs for the first batches."""
+
+
 def gather(
     model: ir.Model,
     points: list[QuantizationPoint],
     activations: list[Activation],
     batches: Iterable[Feeds],
-) -> tuple[dict[str, Statistics], dict[str, Array]]:
-    """The statistics of each quantization point, and a histogram of each activation's inputs."""
+) -> Gathered:
     convs = [point for point in points if point.is_conv]
     taps = [*(point.input for point in points), *(point.layers[0].output for point in convs)]
-    taps += [activation.input for activation in activations]
+    taps += [activation.input for activation in activations] + list(model.graph.outputs)
     counts: dict[str, Array] = {}
+    kept: list[dict[str, Array]] = []
     run, random = Evaluator(model, taps), torch.Generator().manual_seed(0)
     found: dict[str, Statistics] = {}
 
@@ -140,6 +151,9 @@ def gather(
     def updates(feeds: Feeds) -> Iterator[Callable[[], None]]:
         """The updates for one batch. They can run in any order, as all sampling happens here."""
         arrays = dict(zip(taps, run(feeds), strict=True))
+        size = sum(array.nbytes for own in kept for array in own.values())
+        if len(kept) < _KEPT_BATCHES and size < _KEPT_BYTES:
+            kept.append({value.name or "": arrays[value].copy() for value in model.graph.outputs})
         for point in points:
             layer = point.layers[0]
             if not arrays[point.input].size:
@@ -169,7 +183,7 @@ def gather(
     for feeds in batches:
         parallel_map(call, updates(feeds))
     parallel_map(Moments.flush, [own.moments for own in found.values() if own.moments])
-    return found, counts
+    return Gathered(found, counts, kept)
 
 
 def _rows(array: Array, point: QuantizationPoint) -> Tensor:

@@ -1,13 +1,29 @@
-"""Keeping a large model's peak memory down."""
+"""Keeping a large model's peak memory down, and garbage collection short."""
 
 import ctypes
 import gc
 import math
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from hvexport.runtime.machine import peak_memory_mb
 
 _MIN_PEAK_MB = 2000  # below this, a collection is not worth the 0.2 s that it takes
+
+
+@contextmanager
+def older_objects_frozen() -> Iterator[None]:
+    """Keeps each garbage collection from walking all that exists already, such as PyTorch."""
+    if gc.get_freeze_count():  # the application uses this feature itself
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def release_memory() -> None:

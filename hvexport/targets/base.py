@@ -121,10 +121,11 @@ class Target(ABC):
         file.write_bytes(file_bytes(model.load()))
         return Compiled({file: MODEL})
 
-    def open_for_tuning(
-        self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any], timed: bool
+    def open_for_accuracy(
+        self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any]
     ) -> Session:
-        return open_session(self.name, model.path, threads=threads, settings=settings, timed=timed)
+        """A session on this machine's CPU, for the search of the fallback level."""
+        return open_session(self.name, model.path, threads=threads, settings=settings, timed=False)
 
     def can_be_timed(self) -> bool:
         """Whether this machine can time it. If not, the tuner compares `estimated_cost`."""
@@ -133,7 +134,7 @@ class Target(ABC):
     def open_for_timing(
         self, model: TemporaryModel, options: BuildOptions, settings: Mapping[str, Any]
     ) -> Session:
-        return self.open_for_tuning(model, options.threads, settings, timed=True)
+        return open_session(self.name, model.path, threads=options.threads, settings=settings)
 
     def estimated_cost(self, model: TemporaryModel, options: BuildOptions) -> float | None:
         """A number that grows with the latency, or None if this machine cannot tell.

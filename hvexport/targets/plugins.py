@@ -57,14 +57,14 @@ class PluginTarget(Target):
     def lower_for_runtime(self, model: ir.Model, integers: Mapping[str, Integers]) -> None:
         """Gives the runtime's own INT8 kernels to layers that no region can take."""
 
-    def open_for_tuning(
-        self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any], timed: bool
+    def open_for_accuracy(
+        self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any]
     ) -> Session:
         """Only accuracy is tuned, so every plugin uses the host that needs no C++ compiler."""
         with tempfile.TemporaryDirectory(dir=model.path.parent.parent) as folder:
             written = write_custom_operators(model, [own_instruction_set()], Path(folder, "model"))
             files = [ModelFile(role, path) for path, role in written.items()]
-            return open_session(REFERENCE_RUNTIME, files, threads=threads, timed=timed)
+            return open_session(REFERENCE_RUNTIME, files, threads=threads, timed=False)
 
 
 def fuse_regions(

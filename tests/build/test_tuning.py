@@ -4,11 +4,37 @@ import hybrids
 import pytest
 
 import hvexport
-from hvexport.build import tuning
+from hvexport.build import search
+from hvexport.export.portable import Portable
+from hvexport.graph.layers import layers
 from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.bench.timing import summarize
 
 pytestmark = pytest.mark.usefixtures("brief_benchmarks")
+
+
+@pytest.fixture
+def tuned(monkeypatch, tmp_path):
+    """Builds FP32 with `rounds(config)` as each config's times, and returns the chosen config."""
+    configs, open_variants = {}, search.TimedSearch._open
+
+    def remember(*arguments):
+        opened = open_variants(*arguments)
+        configs.update({own.session: own.variant.config for own in opened})
+        return opened
+
+    def build(rounds):
+        def made_up(calls, seconds, min_rounds=6):
+            times = {key: rounds(configs[call.func.__self__]) for key, call in calls.items()}
+            return {key: summarize([[ms] for ms in own[:min_rounds]]) for key, own in times.items()}
+
+        monkeypatch.setattr(search, "time_interleaved", made_up)
+        options = {"size": 32, "untrained": True, "targets": "onnxruntime", "precision": "fp32"}
+        (kept,) = hvexport.build(hybrids.Hybrid(), tmp_path / "bundle", **options).manifest.kept
+        return kept.tuning
+
+    monkeypatch.setattr(search.TimedSearch, "_open", remember)
+    return build
 
 
 @pytest.mark.parametrize(
@@ -20,30 +46,37 @@ pytestmark = pytest.mark.usefixtures("brief_benchmarks")
         ([0.5, 0.5, 0.5, 0.5, 1.1, 1.1], "instance"),  # too seldom
     ],
 )
-def test_the_faster_configuration_is_kept(monkeypatch, tmp_path, rounds, chosen):
-    """Only `norms = layer` has other times than 1 ms."""
-    configs, open_variant = {}, tuning.Tuner._open
+def test_the_faster_configuration_is_kept(tuned, rounds, chosen):
+    found = tuned(lambda config: rounds if config["norms"] == "layer" else [1.0] * 6)
+    assert (found["norms"], found["heads"]) == (chosen, "in place")
 
-    def remember(tuner, variant, timed):
-        session = open_variant(tuner, variant, timed)
-        configs[session] = variant.config
-        return session
 
-    def made_up(calls, seconds, min_rounds=6):
-        norms = {key: configs[call.func.__self__]["norms"] for key, call in calls.items()}
-        times = {key: rounds if own == "layer" else [1.0] * 6 for key, own in norms.items()}
-        return {key: summarize([[ms] for ms in own[:min_rounds]]) for key, own in times.items()}
+@pytest.mark.parametrize("at_once", [1, 6])
+def test_gains_add_up_however_many_changes_are_timed_at_once(monkeypatch, tuned, at_once):
+    def rounds(config):
+        return [1 - 0.2 * (config["norms"] == "layer") - 0.1 * (config["heads"] == "moved")] * 6
 
-    monkeypatch.setattr(tuning.Tuner, "_open", remember)
-    monkeypatch.setattr(tuning, "time_interleaved", made_up)
-    options = {"size": 32, "untrained": True, "targets": "onnxruntime", "precision": "fp32"}
-    (kept,) = hvexport.build(hybrids.Hybrid(), tmp_path / "bundle", **options).manifest.kept
-    assert (kept.tuning["norms"], kept.tuning["heads"]) == (chosen, "in place")
+    monkeypatch.setattr(search, "sessions_at_once", lambda portable: at_once)
+    found = tuned(rounds)
+    assert (found["norms"], found["heads"]) == ("layer", "moved")
+
+
+def test_a_faster_graph_with_wrong_results_is_not_kept(monkeypatch, tuned):
+    unoptimized = Portable.unoptimized
+
+    def damaged(portable):
+        layer = next(layers((model := unoptimized(portable)).graph))
+        layer.update(weight=layer.weight * 1.5)
+        return model
+
+    monkeypatch.setattr(Portable, "unoptimized", damaged)
+    found = tuned(lambda config: [0.5 if config["graph"] == "plain" else 1.0] * 6)
+    assert found["graph"] == "lowered"
 
 
 def test_openvino_keeps_what_other_cpus_want(monkeypatch, tmp_path, colour_images):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    monkeypatch.setattr(tuning.Tuner, "_fastest", lambda tuner, first, changes: first)
+    monkeypatch.setattr(search.TimedSearch, "fastest", lambda own, first, changes: None)
     built = hvexport.build(hybrids.trained(), tmp_path / "a", targets="openvino", **colour_images)
     kept = {item.name: item for item in built.manifest.kept}
     assert set(kept) == {"fp32", "fp16", "int8", "int8-matmul"}

@@ -68,9 +68,13 @@ def test_nodes_and_weights_keep_their_pytorch_names():
 
 
 def test_the_plain_graph_has_no_speed_rewrite():
-    with open_source(classifier(), ModelOptions(size=(8, 8))) as source:
-        plain = make_portable(source).unoptimized()
-    assert {step.name for step in plain.report.rewrites if step.count} == {"simplify"}
+    module = After(nn.Sequential(nn.ReLU(), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1)))
+    with open_source(module, ModelOptions(size=(8, 8))) as source:
+        portable = make_portable(source)
+    plain, rewritten = (
+        [node.op_type for node in model.graph] for model in (portable.unoptimized(), portable.model)
+    )
+    assert "BatchNormalization" in plain and "BatchNormalization" not in rewritten
 
 
 @pytest.mark.parametrize("opset", [18, 19, 21, 23])

@@ -10,7 +10,7 @@ import pytest
 
 import hvexport
 from hvexport import InputError
-from hvexport.build import benchmark, tuning
+from hvexport.build import benchmark, search
 from hvexport.regression.recipe_check import check_recipe
 from hvexport.runtime.bench.timing import summarize
 from hvexport.runtime.bundle.folder import Bundle
@@ -66,7 +66,7 @@ def project(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         fake_timings(patch)
         patch.setattr(
-            tuning,
+            search,
             "time_interleaved",
             lambda calls, *_, **__: dict.fromkeys(calls, summarize([[1.0]])),
         )
@@ -77,7 +77,7 @@ def project(tmp_path_factory):
 @pytest.fixture
 def recipe(project, tmp_path, monkeypatch):
     fake_timings(monkeypatch)
-    monkeypatch.delattr(tuning, "time_interleaved")  # a check replays, and never tunes
+    monkeypatch.delattr(search, "time_interleaved")  # a check replays, and never tunes
     return shutil.copytree(project, tmp_path / "moved") / "net.toml"
 
 

@@ -32,7 +32,7 @@ class ToySession(Session):
             self.evaluator.input_names,
             self.evaluator.output_names,
         )
-        self.facts = {"version": "1"}
+        self.facts = {"version": "1", "device": "CPU"}
 
     def infer(self, inputs):
         return self.evaluator.run(None, dict(zip(self.input_names, inputs, strict=True)))
@@ -66,7 +66,7 @@ class ToyTarget(Target):
         stem.with_suffix(".toy").write_bytes(pickle.dumps(onnx.load(model.path)))
         return Compiled({stem.with_suffix(".toy"): "program"})
 
-    def open_for_tuning(self, model, threads, settings, timed):
+    def open_for_accuracy(self, model, threads, settings):
         return ToySession(onnx.load(model.path))
 
     def statistics(self, files):

@@ -8,6 +8,7 @@ from graphs import assert_left_alone, assert_same, graph, inputs, ops, rewritten
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hvexport.graph.attention import find_attentions
 from hvexport.graph.files import file_bytes
 from hvexport.graph.layers import layers
 from hvexport.graph.shapes import infer_shapes
@@ -19,7 +20,7 @@ from hvexport.runtime.backends.tensorrt.engine import build_engine
 from hvexport.runtime.bundle.manifest import KernelCounts
 from hvexport.runtime.tasks.output_error import relative_error
 from hvexport.targets.registry import TARGETS
-from hvexport.targets.tensorrt.attention import find_attentions, group_single_heads
+from hvexport.targets.tensorrt.attention import group_single_heads
 from hvexport.targets.tensorrt.feature_maps import pool_by_reduction, upsample_by_gathers
 from hvexport.targets.tensorrt.kernel_plan import count_kernels
 from hvexport.targets.tensorrt.norms import expand_marked_norms, mark_long_norms

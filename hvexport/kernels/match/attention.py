@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from hvexport.graph.edit import attribute, constant, operands, sole_consumer
+from hvexport.graph.attention import attention_from
+from hvexport.graph.edit import attribute, constant, operands
 from hvexport.graph.shapes import dims, one_sample
 from hvexport.kernels.match.builder import Builder, Ids
 from hvexport.kernels.program import Attention, Result, Rows
@@ -26,26 +27,17 @@ class AttentionPattern:
 
 
 def find_attention(first: ir.Node) -> AttentionPattern | None:
-    pattern, value, softmax_seen = AttentionPattern([first]), first.outputs[0], False
-    scores = dims(value)
-    while (
-        scores
-        and len(scores) > 1
-        and (node := sole_consumer(value))
-        and (sizes := dims(node.outputs[0]))
-    ):
-        pattern.nodes.append(node)
+    found, value = attention_from(first), first.outputs[0]
+    if found is None or len(scores := dims(value) or ()) < 2:
+        return None
+    pattern, softmax_seen = AttentionPattern([first, *found.between, found.mix]), False
+    for node in found.between:
+        if not (sizes := dims(node.outputs[0])):
+            return None
         other = next((constant(v) for v in operands(node) if v is not value), None)
-        if node.op_type == "MatMul":
-            fits = (
-                softmax_seen and node.inputs[0] is value and (dims(value) or ())[-2:] == scores[-2:]
-            )
-            return pattern if fits and sizes[:-1] == (dims(value) or ())[:-1] else None
         if node.op_type == "Softmax" and not softmax_seen:
-            if (
-                sizes[-1] != scores[-1]
-                or attribute(node, "axis", -1) % len(sizes) != len(sizes) - 1
-            ):
+            is_last = attribute(node, "axis", -1) % len(sizes) == len(sizes) - 1
+            if sizes[-1] != scores[-1] or not is_last:
                 return None
             softmax_seen = True
         elif node.op_type != "Reshape":
@@ -54,14 +46,13 @@ def find_attention(first: ir.Node) -> AttentionPattern | None:
             if node.op_type == "Add":
                 pattern.bias = pattern.bias + np.broadcast_to(other, one_sample(sizes)).ravel()
             elif node.op_type == "Mul" and other.size == 1:
-                pattern.scale, pattern.bias = (
-                    pattern.scale * other.item(),
-                    pattern.bias * other.item(),
-                )
+                pattern.scale *= other.item()
+                pattern.bias = pattern.bias * other.item()
             else:
                 return None
         value = node.outputs[0]
-    return None
+    weights, result = dims(value) or (), dims(found.mix.outputs[0]) or ()
+    return pattern if weights[-2:] == scores[-2:] and result[:-1] == weights[:-1] else None
 
 
 def attention(builder: Builder, pattern: AttentionPattern, query: Ids, key: Ids, value: Ids) -> Ids:

@@ -24,7 +24,7 @@ class Execution:
 
 def how_it_ran(candidate: Candidate, session: Session, feeds: Mapping[str, Array]) -> Execution:
     """Call it after the session's first run."""
-    floats, device = session.facts.get("float_precision"), session.facts.get("device", "CPU")
+    floats, device = session.facts.get("float_precision"), session.facts["device"]
     as_validated = floats == "fp32" or candidate.facts.get("float_precision") in (floats, None)
     found = Execution(accuracy_checked=candidate.checked != "unchecked" and as_validated)
     if candidate.precision == "int8":

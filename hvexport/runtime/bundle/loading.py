@@ -65,7 +65,7 @@ def _open_checked(
             threads = selection.threads if threads is None else threads
             device = device or selection.device
     session = bundle.open(candidate, threads, device)
-    is_on_cpu = session.facts.get("device", "CPU").startswith("CPU")
+    is_on_cpu = session.facts["device"].startswith("CPU")
     if was_run_here and is_on_cpu and find_backend(candidate.target).runs_on_cpu:
         return session
     samples = bundle.samples()

@@ -61,13 +61,13 @@ class Native(Target):
         chosen = instruction_sets_for(options)
         return Compiled(_compile(model, chosen, stem, options.exact_activations))
 
-    def open_for_tuning(
-        self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any], timed: bool
+    def open_for_accuracy(
+        self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any]
     ) -> Session:
         with tempfile.TemporaryDirectory(dir=model.path.parent.parent) as folder:
             compiled = _compile(model, [own_instruction_set()], Path(folder, "model"))
             files = [ModelFile(role, path) for path, role in compiled.items()]
-            return open_session(self.name, files, threads=threads, timed=timed)
+            return open_session(self.name, files, threads=threads, timed=False)
 
     def statistics(self, files: Sequence[ModelFile]) -> GraphStatistics:
         """Counts fused operators and copies. Every tensor is a matrix."""

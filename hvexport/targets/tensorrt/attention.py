@@ -8,23 +8,20 @@
 Attention is left alone if its shapes are unknown, or if its heads are too large to be fused.
 """
 
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.attention import Attention, find_attentions
 from hvexport.graph.edit import (
     Emitter,
     attribute,
     constant,
-    nodes,
     operands,
     prune,
     replace,
-    sole_consumer,
 )
-from hvexport.graph.layers import is_activation_product
 from hvexport.graph.shapes import dims, known_dims, reshape, shaped
 from hvexport.quantize.plan import Integers
 from hvexport.targets.tensorrt.projections import Projection
@@ -32,40 +29,6 @@ from hvexport.targets.tensorrt.projections import Projection
 _SMALLEST_HEAD, _LARGEST_HEAD, _HEAD_MULTIPLE = 16, 256, 8
 _HEAD_AXES = (-1, -2, -1)  # of the queries, the transposed keys and the values
 _QUERY_GROUPS = range(2, 8)
-_ON_SCORES = ("Add", "Cast", "Div", "Mul", "Reshape", "Sub", "Where")
-
-
-@dataclass(frozen=True)
-class Attention:
-    scores: ir.Node
-    between: list[ir.Node]
-    """The scales and masks, and the softmax."""
-    mix: ir.Node
-
-    @property
-    def operands(self) -> list[ir.Value]:
-        """The queries, the transposed keys and the values."""
-        return [*operands(self.scores), operands(self.mix)[1]]
-
-    @property
-    def has_known_shapes(self) -> bool:
-        values = [*self.operands, self.scores.outputs[0], self.mix.outputs[0]]
-        return all(len(dims(value) or ()) >= 2 for value in values)
-
-
-def find_attentions(graph: ir.Graph) -> list[Attention]:
-    """Each product of two activations whose softmax is multiplied by a third."""
-    found = []
-    for scores in filter(is_activation_product, nodes(graph, "MatMul")):
-        between, value = list[ir.Node](), scores.outputs[0]
-        while node := sole_consumer(value, *_ON_SCORES, "Softmax"):
-            between.append(node)
-            value = node.outputs[0]
-        mix = sole_consumer(value, "MatMul")
-        has_softmax = any(node.op_type == "Softmax" for node in between)
-        if has_softmax and mix and is_activation_product(mix) and mix.inputs[0] is value:
-            found.append(Attention(scores, between, mix))
-    return found
 
 
 def find_projections(graph: ir.Graph) -> list[Projection]:

@@ -14,13 +14,13 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from hvexport.graph.attention import find_attentions
 from hvexport.graph.edit import Emitter, attribute, constant, nodes, operands, redirect, replace
 from hvexport.graph.temporary_model import TemporaryModel
 from hvexport.quantize.half import FLOAT, HALF
 from hvexport.runtime.backends.registry import open_session
 from hvexport.runtime.backends.session import Session
 from hvexport.runtime.memory import release_memory
-from hvexport.targets.tensorrt.attention import find_attentions
 
 _EXACT = {"Concat", "Gather", "MaxPool", "Pad", "Relu", "Reshape", "Slice", "Split", "Transpose"}
 _TENSOR_CORE_STEP = 16  # products that one instruction adds before it rounds

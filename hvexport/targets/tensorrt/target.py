@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx_ir as ir
 
+from hvexport.graph.attention import find_attentions
 from hvexport.graph.edit import (
     attribute,
     constant,
@@ -41,7 +43,6 @@ from hvexport.runtime.records import to_json
 from hvexport.targets.base import GRAPH, UNOPTIMIZED, Compiled, Target, TuningConfig
 from hvexport.targets.passes.qdq import insert_qdq
 from hvexport.targets.tensorrt.attention import (
-    find_attentions,
     find_projections,
     group_single_heads,
     pad_heads,
@@ -76,6 +77,10 @@ class TensorRt(Target):
     untimed_choice = "fp16"  # INT8 is often slower at small batches, and only the GPU can tell
     export_note = "not built or run on TensorRT: `hvexport build --target tensorrt` builds it"
 
+    def __init__(self) -> None:
+        # The engines whose kernels were counted, so that the winner is not built again.
+        self._engines: WeakKeyDictionary[TemporaryModel, bytes] = WeakKeyDictionary()
+
     def tuning_parameters(self, precision: str) -> dict[str, tuple[Any, ...]]:
         if precision == "int8":  # only the portable graph is calibrated
             return {"fusions": (True, False)}
@@ -92,8 +97,8 @@ class TensorRt(Target):
         _quantize_skips(model.graph)
         check_quantizers(model.graph)
 
-    def open_for_tuning(
-        self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any], timed: bool
+    def open_for_accuracy(
+        self, model: TemporaryModel, threads: int | None, settings: Mapping[str, Any]
     ) -> Session:
         """Simulated even where there is a GPU, so that the fallback level is the same anywhere."""
         return simulate(model.path, threads)
@@ -115,7 +120,8 @@ class TensorRt(Target):
         try:
             tensorrt()
             content, attentions = _finished(model)
-            counts = count_kernels(build_engine(content, options.engine), attentions)
+            plan = self._engines[model] = build_engine(content, options.engine)
+            counts = count_kernels(plan, attentions)
         except TensorRtUnavailable:
             return None
         return None if counts is None else counts.kernels
@@ -129,7 +135,9 @@ class TensorRt(Target):
         release_memory()
         try:
             log.info("building the engine for %s/%s", self.name, stem.name)
-            plan = build_engine(content, options.engine, options.timing_cache)
+            plan = self._engines.pop(model, None) or build_engine(
+                content, options.engine, options.timing_cache
+            )
         except TensorRtUnavailable as error:
             note = f"no engine was built, so the device will build it: {error}"
             return Compiled({file: MODEL}, settings, can_run_here=False, notes=[note])
