@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from hvexport.build.variants import Lowering, Variant
 from hvexport.export.parity import check_session
+from hvexport.quantize.statistics import KEPT_OUTPUTS
 from hvexport.runtime.backends.session import Session
 from hvexport.runtime.tasks.comparison import Comparison
 from hvexport.runtime.tensor_spec import Feeds
 
-_IMAGES_TO_COMPARE, _IMAGES_TO_SEARCH = 12, 100
+_IMAGES_TO_COMPARE = 12
 # Large images are compared on fewer, since each holds more values and takes longer.
 _BYTES_TO_COMPARE, _BYTES_TO_SEARCH = 1 << 25, 1 << 28
 
@@ -37,7 +38,7 @@ class AccuracyEstimator:
 
     def budget_used(self, variant: Variant, session: Session) -> float:
         """The largest fraction that it uses of the error limit, or of any of the task's limits."""
-        examples = self._examples(_IMAGES_TO_SEARCH, _BYTES_TO_SEARCH)
+        examples = self._examples(KEPT_OUTPUTS, _BYTES_TO_SEARCH)
         used, outputs = self._error_used(variant, session, examples)
         is_real = self._portable.source.trained and self._datasets.calibration_is_real
         if not is_real or used == math.inf:

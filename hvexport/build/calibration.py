@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from hvexport.build.datasets import Datasets, probe_input, scaling
@@ -20,6 +21,7 @@ from hvexport.runtime.bundle.manifest import Candidate
 from hvexport.runtime.errors import InputError
 from hvexport.runtime.progress import log, track
 from hvexport.runtime.tensor_spec import Feeds
+from hvexport.sources.sampling import Size
 from hvexport.sources.source import Source
 from hvexport.targets.registry import target_of
 
@@ -44,30 +46,28 @@ def calibrate_model(
         _probes(portable, datasets, _PROBES[options.effort]),
         Techniques(options.ranges, approximations=not options.exact_activations),
         portable.source.task.scores,
-        list(datasets.batches(_IMAGES_FOR_SIZES)),
+        datasets.batches(_IMAGES_FOR_SIZES),
     )
     return calibration, []
 
 
 def _probes(portable: Portable, datasets: Datasets, most: int) -> list[Feeds]:
     """The inputs on which sensitivity is measured. A quarter of them rank every layer."""
-    crop: Callable[[Feeds], Feeds] = partial(_cropped, portable)
-    try:
-        portable.reference(first := crop(next(datasets.batches(1))))
-    except InputError:  # the model refuses so small an image
-        crop, first = dict, next(datasets.batches(1))
-    assume_sizes(portable.model.graph, measure_sizes(portable.model, [first]))
+    first = next(datasets.batches(1))
+    crop: Callable[[Feeds], Feeds] = dict
+    if step := portable.trials.size_step:
+        with suppress(InputError):  # the model refuses so small an image
+            portable.reference(_cropped(portable.source, step, first))
+            crop = partial(_cropped, portable.source, step)
+    assume_sizes(portable.model.graph, measure_sizes(portable.model, [crop(first)]))
     found = list(layers(portable.model.graph))
     work = len(found) * sum(layer.macs for layer in found) + 1
     count = max(min(most, int(_PROBE_MACS / 4 * most / work)), most // 2)
     return list(map(crop, datasets.batches(4 * count)))
 
 
-def _cropped(portable: Portable, feeds: Feeds) -> Feeds:
+def _cropped(source: Source, step: Size, feeds: Feeds) -> Feeds:
     """The middle of a large image of dynamic size, which gives activations of the same kind."""
-    source, step = portable.source, portable.trials.size_step
-    if step is None:
-        return feeds
     cropped = dict(feeds)
     for spec in filter(source.sampler.follows_size, source.inputs):
         size = feeds[spec.name].shape[-2:]

@@ -1,4 +1,4 @@
-"""Searches a target's tuning parameters for the fastest variant, one change at a time."""
+"""Searches a target's tuning parameters for the fastest variant."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,8 +29,8 @@ class BusyError(Exception):
 class OpenVariant:
     variant: Variant
     session: Session
-    penalty: float
-    """Multiplies its latency in comparisons. It is infinite if the results are wrong."""
+    penalty: float = math.inf
+    """Multiplies its latency in comparisons. It is infinite unless its results are usable."""
 
 
 class TimedSearch:
@@ -84,7 +84,7 @@ class TimedSearch:
             if isinstance(session, SessionError):
                 log.info("%s does not run: %s", dict(variant.config), session)
             else:
-                opened.append(OpenVariant(variant, session, math.nan))
+                opened.append(OpenVariant(variant, session))
         return opened
 
     def _measure(self, own: OpenVariant) -> bool:

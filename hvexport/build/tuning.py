@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from hvexport.build.accuracy import AccuracyEstimator
 from hvexport.build.plan import Request
-from hvexport.build.search import BusyError, Change, TimedSearch, cheapest
+from hvexport.build.search import BusyError, Change, OpenVariant, TimedSearch, cheapest
 from hvexport.build.variants import FALLBACK_LEVEL, Lowering, Variant
 from hvexport.options.build import BuildOptions, Tuning
 from hvexport.runtime.backends.registry import find_backend
@@ -18,7 +17,7 @@ from hvexport.runtime.errors import InputError
 from hvexport.runtime.formats import BASELINE_FORMAT
 from hvexport.runtime.progress import log
 from hvexport.runtime.records import from_json
-from hvexport.targets.base import GRAPH, UNOPTIMIZED
+from hvexport.targets.base import GRAPH, UNOPTIMIZED, TuningConfig
 
 # The search measures on the calibration set, so it leaves a margin for the validation images.
 _BUDGET_TO_USE = 0.8
@@ -44,6 +43,7 @@ class Tuner:
         self._lowering, self._recorded, self._options = lowering, recorded, lowering.options
         self._datasets, self._source = lowering.datasets, lowering.portable.source
         self._accuracy = AccuracyEstimator(lowering)
+        self._measured: dict[tuple[str, str], float] = {}
 
     def choose(self, request: Request) -> Variant | None:
         """The tuned variant, or None if no layer of the model can run in the precision."""
@@ -63,18 +63,7 @@ class Tuner:
         first = default | target.preferred_here(precision)
         if (variant := self._lowering.variant(target, precision, first)) is None:
             return None
-        # FP32 is seldom selected when a narrower precision is built too, so in that case it is
-        # only timed against the unoptimized export.
-        thorough = precision != "fp32" or request.is_only or self._options.effort == "high"
-        # The graph is tuned last, so that the unoptimized export is timed against the best config.
-        names = [name for name in parameters if name != GRAPH and thorough] + [GRAPH] * (
-            GRAPH in parameters
-        )
-        changes: list[Change] = [
-            {name: value} for name in names for value in parameters[name] if value != first[name]
-        ]
-        changes = [change for change in changes if thorough or change[GRAPH] == UNOPTIMIZED]
-        return self._within_budget(*self._tuned(variant, changes))
+        return self._tuned(variant, self._changes(request, parameters, first))
 
     def for_other_cpus(self, chosen: Variant) -> Iterator[tuple[str, Variant]]:
         """Untuned variants by name. A replay has only those that were recorded."""
@@ -93,46 +82,78 @@ class Tuner:
             if variant and variant.identity() != chosen.identity():
                 yield name, variant
 
-    def _tuned(self, first: Variant, changes: list[Change]) -> tuple[Variant, list[Session]]:
-        """The best variant, and any session of it that can serve to measure its accuracy."""
-        target = first.target
-        if not changes:
-            return first, []
-        log.info("tuning %s", key := target.key(first.precision))
-        if not target.can_be_timed():
-            return cheapest(self._lowering, first, changes), []
-        try:
-            best = TimedSearch(self._lowering, self._accuracy).fastest(first, changes)
-        except BusyError:
-            self.notes.append(f"{BUSY}, so {key} was not tuned")
-            return first, []
-        if best is None:
-            return first, []
-        return best.variant, [best.session] * find_backend(target.name).runs_on_cpu
+    def _changes(
+        self, request: Request, parameters: dict[str, tuple[Any, ...]], first: TuningConfig
+    ) -> list[Change]:
+        changes = [(name, own) for name, values in parameters.items() for own in values]
+        if self._options.effort != "high":
+            changes = [own for own in changes if own not in request.target.seldom_faster]
+            # FP32 is seldom selected when a narrower precision is built too.
+            if request.precision == "fp32" and not request.is_only:
+                changes = [own for own in changes if own == (GRAPH, UNOPTIMIZED)]
+        # The graph is tuned last, so that the unoptimized export is timed against the best config.
+        changes.sort(key=lambda change: change[0] == GRAPH)
+        return [{name: value} for name, value in changes if value != first[name]]
 
-    def _within_budget(self, variant: Variant, opened: list[Session]) -> Variant:
-        """Raises the fallback level, which returns more layers to float, until accuracy passes."""
-        target = variant.target
-        make = partial(self._lowering.variant, target, variant.precision, variant.config)
-        if self._source.trained and not self._datasets.calibration_is_real:
-            table = self._datasets.table if variant.precision == "int8" else None
-            level = table.fallback_levels.get(target.name + target.suffix, 0) if table else 0
-            return (level and make(level)) or variant
-        if variant.precision not in ("int8", *target.half_in_graph):
-            return variant
-        best, least, threads = variant, math.inf, self._options.threads
-        while True:
-            try:
-                if not opened:
-                    opened.append(
-                        target.open_for_accuracy(variant.model, threads, variant.settings)
-                    )
-                used = self._accuracy.budget_used(variant, opened.pop())
-            except SessionError:  # compiling or validating it will record why
-                return best
+    def _tuned(self, variant: Variant, changes: list[Change]) -> Variant:
+        """The fastest variant, at the lowest fallback level that meets the budget."""
+        target, key, used = variant.target, variant.target.key(variant.precision), None
+        if changes:
+            log.info("tuning %s", key)
+        if changes and not target.can_be_timed():
+            variant = cheapest(self._lowering, variant, changes)
+        elif changes and (best := self._fastest(variant, changes)):
+            variant = best.variant
+            if self._measures_accuracy(variant) and find_backend(target.name).runs_on_cpu:
+                used = self._budget_used(variant, best.session)
+            del best  # so that a large model's session is closed before the next one opens
+        if self._measures_accuracy(variant):
+            return self._within_budget(variant, used)
+        table = self._datasets.table if variant.precision == "int8" else None
+        level = table.fallback_levels.get(target.name + target.suffix, 0) if table else 0
+        return (level and self._at_level(variant, level)) or variant
+
+    def _fastest(self, first: Variant, changes: list[Change]) -> OpenVariant | None:
+        try:
+            return TimedSearch(self._lowering, self._accuracy).fastest(first, changes)
+        except BusyError:
+            self.notes.append(f"{BUSY}, so {first.target.key(first.precision)} was not tuned")
+            return None
+
+    def _measures_accuracy(self, variant: Variant) -> bool:
+        has_inputs = self._datasets.calibration_is_real or not self._source.trained
+        return has_inputs and variant.precision in ("int8", *variant.target.half_in_graph)
+
+    def _within_budget(self, variant: Variant, used: float | None) -> Variant:
+        """Raises the fallback level, which returns more layers to float, until accuracy passes.
+
+        `used` is the share of the budget that `variant` uses, if that is known.
+        """
+        best, least = variant, math.inf
+        used = self._budget_used(variant) if used is None else used
+        while used is not None:
             if used < least:
                 best, least = variant, used
-            if used <= _BUDGET_TO_USE or (safer := make(variant.fallback_level + 1)) is None:
-                return best
-            log.info("%s: returning layers to float", target.key(variant.precision))
-            variant = safer
+            if used <= _BUDGET_TO_USE:
+                break
+            if (safer := self._at_level(variant, variant.fallback_level + 1)) is None:
+                break
+            log.info("%s: returning layers to float", variant.target.key(variant.precision))
+            variant, used = safer, self._budget_used(safer)
+        return best
+
+    def _at_level(self, variant: Variant, level: int) -> Variant | None:
+        return self._lowering.variant(variant.target, variant.precision, variant.config, level)
+
+    def _budget_used(self, variant: Variant, session: Session | None = None) -> float | None:
+        """None if it does not run. Compiling or validating it will record why."""
+        target, threads = variant.target, self._options.threads
+        if (key := (target.kernels, variant.model.digest)) not in self._measured:
+            try:
+                session = session or target.open_for_accuracy(
+                    variant.model, threads, variant.settings
+                )
+                self._measured[key] = self._accuracy.budget_used(variant, session)
+            except SessionError:
+                return None
+        return self._measured[key]

@@ -52,7 +52,7 @@ class Variant:
 
     def identity(self) -> tuple[str, str]:
         """The same for two configs that give the same graph and runtime settings."""
-        return self.model.digest(), str(self.settings)
+        return self.model.digest, str(self.settings)
 
 
 @dataclass

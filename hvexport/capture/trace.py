@@ -21,6 +21,7 @@ from hvexport.capture.value_reads import Read, ValueReads
 from hvexport.graph.edit import fresh_name
 from hvexport.runtime.contention import untimed_threads
 from hvexport.runtime.errors import HvexportError, InputError
+from hvexport.runtime.memory import trim_heap
 from hvexport.runtime.progress import log
 from hvexport.runtime.tensor_spec import Array, Feeds
 from hvexport.sources.module_state import attributes_restored
@@ -179,6 +180,9 @@ def own_size(source: Source) -> Size:
 
 
 def run_source(source: Source, feeds: dict[str, Array]) -> dict[str, Array]:
+    if source.options.dynamic_size:
+        # What PyTorch caches for each new size fragments the heap, by 160 MB for a large image.
+        trim_heap()
     try:
         with torch_threads(untimed_threads()):
             return source.run(feeds)

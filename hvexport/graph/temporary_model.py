@@ -4,6 +4,7 @@ import errno
 import shutil
 import tempfile
 import weakref
+from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
@@ -32,5 +33,6 @@ class TemporaryModel:
     def load(self) -> ir.Model:
         return ir.external_data.load_to_model(ir.load(self.path))
 
+    @cached_property
     def digest(self) -> str:
         return "".join(map(file_hash, sorted(self.path.parent.iterdir())))

@@ -72,10 +72,6 @@ class Layout:
         self.arena_bytes = self._place(shared, self.constant_bytes) + ALIGNMENT
         if self.arena_bytes > _LARGEST_ARENA:
             raise UnsupportedError("its activations need over 2 GB")
-        placed = sorted(self.places, key=lambda tensor: tensor.base)
-        self._table = np.array(
-            [(t.base, self.places[t], t.width, self.stride(t), t.item_bytes) for t in placed]
-        ).T
 
     def stride(self, tensor: Tensor) -> int:
         """The bytes from one row to the next."""
@@ -86,12 +82,14 @@ class Layout:
 
     def offsets(self, ids: Array) -> Array:
         """In bytes. A tile's are counted as though it held the whole tensor."""
-        base, start, width, stride, item = self._table[
-            :, np.searchsorted(self._table[0], ids, "right") - 1
-        ]
-        row, column = np.divmod(ids - base, width)
-        inside = start + row * stride + column * item
-        return np.asarray(np.where(ids >= 0, inside, (-1 - ids) * self._padding_bytes))
+        offsets: Array = (-1 - ids) * self._padding_bytes
+        for tensor in self.program.owners(ids):
+            index, item = ids - tensor.base, tensor.item_bytes
+            own = self.places[tensor] + index * item
+            if gap := self.stride(tensor) - tensor.width * item:
+                own += index // tensor.width * gap
+            np.copyto(offsets, own, where=index >= 0)  # `owners` lists the lowest ids first
+        return offsets
 
     def constants(self, signed_activations: bool) -> Array:
         """The first `constant_bytes` of the arena."""

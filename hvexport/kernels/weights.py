@@ -1,6 +1,5 @@
 """The weights file: a description of the model, then every constant that its kernels read."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,37 +17,35 @@ class WeightsFile:
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         self.size = 0
-        self._parts: list[bytes] = []
-        self._offsets: dict[bytes, int] = {}
+        self._offsets: dict[bytes, int] = {}  # of each part, in the file's order
         text = json.dumps(description).encode()
-        self._append(WEIGHTS_HEADER.pack(WEIGHTS_MAGIC, WEIGHTS_VERSION, len(text)) + text)
+        self._offset(WEIGHTS_HEADER.pack(WEIGHTS_MAGIC, WEIGHTS_VERSION, len(text)) + text)
 
     def add(self, array: Array) -> int:
         """Returns the array's offset in the file."""
-        content = array.tobytes()
-        if (key := hashlib.sha256(content).digest()) not in self._offsets:
-            self._offsets[key] = self.size
-            self._append(content)
-        return self._offsets[key]
+        return self._offset(array.tobytes())
 
     def checksum(self) -> int:
         """As `host/instance.c` computes it: the sum of each 64-bit word n times 2 n + 1."""
         return sum(self._weighted_sums()) % (1 << 64)
 
     def as_array(self) -> Array:
-        return np.frombuffer(b"".join(self._parts), np.uint8)
+        return np.frombuffer(b"".join(self._offsets), np.uint8)
 
     def write(self, path: Path) -> None:
         with path.open("wb") as file:
-            file.writelines(self._parts)
+            file.writelines(self._offsets)
 
-    def _append(self, content: bytes) -> None:
-        self._parts.append(content + bytes(-len(content) % ALIGNMENT))
-        self.size += len(self._parts[-1])
+    def _offset(self, content: bytes) -> int:
+        part = content + bytes(-len(content) % ALIGNMENT)
+        if part not in self._offsets:
+            self._offsets[part] = self.size
+            self.size += len(part)
+        return self._offsets[part]
 
     def _weighted_sums(self) -> Iterator[int]:
         first = 0
-        for words in (np.frombuffer(part, "<u8") for part in self._parts):
+        for words in (np.frombuffer(part, "<u8") for part in self._offsets):
             factors = np.arange(2 * first + 1, 2 * (first + len(words)), 2, dtype=np.uint64)
             yield int((words * factors).sum())
             first += len(words)

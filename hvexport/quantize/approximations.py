@@ -8,7 +8,6 @@ they fold into that kernel's weights.
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import torch
 from scipy import optimize, special
 
 from hvexport.runtime.records import significant
@@ -39,7 +38,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "SiLU": lambda x, _=None: x * special.expit(x),
 }
 _STRETCH = {"Gelu": 1.0, "SiLU": 1.7}  # SiLU(x) is close to 1.7 * GELU(x / 1.7)
-_BINS, _REACH, _MAX_SAMPLES = 512, 8.0, 1 << 16
+_BINS, _REACH, _MAX_SAMPLES = 512, 8.0, 1 << 13
 _INPUTS = np.sinh((np.arange(_BINS) + 0.5) * 2 * _REACH / _BINS - _REACH)
 # This share of a fit's weight is spread evenly, to cover inputs that only other images produce.
 _UNSEEN_SHARE = 0.004
@@ -48,12 +47,11 @@ _ALWAYS_COVERED = 4.0
 
 def count_inputs(array: Array) -> Array:
     """A histogram for `fit`, finest near zero, where the activations bend."""
-    values = torch.from_numpy(array).ravel()
+    values = array.ravel()
     if len(values) > _MAX_SAMPLES:
-        random = torch.Generator().manual_seed(0)
-        values = values[torch.randint(len(values), (_MAX_SAMPLES,), generator=random)]
-    counts: Array = values.asinh().clamp(-_REACH, _REACH).histc(_BINS, -_REACH, _REACH).numpy()
-    return counts.astype(np.float64)
+        values = values[np.random.default_rng(0).integers(len(values), size=_MAX_SAMPLES)]
+    places = (np.arcsinh(np.nan_to_num(values)) + _REACH) * (_BINS / 2 / _REACH)
+    return np.bincount(places.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS).astype(float)
 
 
 def steps(formula: str, coefficients: Sequence[float]) -> Iterator[Step]:

@@ -135,7 +135,7 @@ def calibrate(
     probes: Sequence[Feeds],
     techniques: Techniques,
     scores: Sequence[str],
-    typical: Sequence[Feeds] = (),
+    typical: Iterable[Feeds] | None = None,
 ) -> Calibration:
     """Collects statistics, chooses encodings and measures each quantization point's sensitivity.
 
@@ -166,25 +166,23 @@ def calibrate(
         )
     calibration.moments = {key: found.moments for key, found in statistics.items()}
 
-    def trial(keys: Collection[str], criterion: Criterion, count: int) -> dict[str, _Trial]:
+    def summaries_by(criterion: Criterion, keys: Collection[str]) -> dict[str, Summary]:
         def summary(key: str) -> Summary:
             shared = [statistics[use] for use in uses[key]]
             return summarize(points[key], statistics[key], criterion, techniques.equalize, shared)
 
-        summaries = dict(zip(keys, parallel_map(summary, keys), strict=True))
-        best = {key: min(own.unsigned, key=lambda e: e.noise) for key, own in summaries.items()}
-        plan = replace(calibration, summaries=summaries, _rounded={}).plan(best, paired=True)
-        errors = point_errors(model, plan, probes[:count], scores)
-        return {key: _Trial(errors[key], summaries[key], best[key].noise) for key in summaries}
+        return dict(zip(keys, parallel_map(summary, keys), strict=True))
 
     log.info("choosing ranges for %d tensors, and measuring their sensitivity", len(points))
-    trials = trial(points, Criterion(techniques.ranges), few)
+    summaries = summaries_by(Criterion(techniques.ranges), points)
+    (trials,) = _trials(calibration, [summaries], probes[:few], scores)
     ranked = sorted(trials, key=lambda key: -trials[key].error)[:_POINTS_REFINED]
     if worst := [key for key in ranked if trials[key].error > _MIN_ERROR_TO_REFINE**2]:
         # Whether a tensor's outliers are signal or noise shows only at the model's output.
         log.info("trying other ranges for the %d most sensitive tensors", len(worst))
         weights = list(_CLIPPING_PENALTIES)[: None if techniques.ranges == "error" else 1]
-        tries = {w: trial(worst, Criterion(techniques.ranges, w), len(probes)) for w in weights}
+        choices = [summaries_by(Criterion(techniques.ranges, own), worst) for own in weights]
+        tries = dict(zip(weights, _trials(calibration, choices, probes, scores), strict=True))
         for key in worst:
             _, weight = min(
                 (own[key].error * _CLIPPING_PENALTIES[w], w) for w, own in tries.items()
@@ -196,6 +194,28 @@ def calibrate(
             error / max(noise, 1e-30),
         )
     return calibration
+
+
+def _trials(
+    calibration: Calibration,
+    choices: Sequence[dict[str, Summary]],
+    probes: Sequence[Feeds],
+    scores: Sequence[str],
+) -> list[dict[str, _Trial]]:
+    """For each choice of summaries, the error that each point adds with its best encoding."""
+    best = [
+        {key: min(own.unsigned, key=lambda e: e.noise) for key, own in summaries.items()}
+        for summaries in choices
+    ]
+    plans = [
+        replace(calibration, summaries=summaries, _rounded={}).plan(encodings, paired=True)
+        for summaries, encodings in zip(choices, best, strict=True)
+    ]
+    errors = point_errors(calibration.model, plans, probes, scores)
+    return [
+        {key: _Trial(errors[key, n], own, best[n][key].noise) for key, own in summaries.items()}
+        for n, summaries in enumerate(choices)
+    ]
 
 
 def _approximations(

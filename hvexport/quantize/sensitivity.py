@@ -16,6 +16,7 @@ from hvexport.graph.evaluate import Evaluator, Feeds
 from hvexport.graph.layers import layers
 from hvexport.quantize.activations import Approximation, find_activations
 from hvexport.quantize.plan import RoundedPoint, equalized, planned_points
+from hvexport.quantize.points import QuantizationPoint
 from hvexport.quantize.tails import Tail
 from hvexport.quantize.threads import parallel_map, workers
 from hvexport.runtime.machine import usable_cores
@@ -37,26 +38,31 @@ type ChangedValues[Key] = dict[Key, list[str | None]]
 
 def point_errors(
     model: ir.Model,
-    plan: Mapping[str, RoundedPoint],
+    plans: Sequence[Mapping[str, RoundedPoint]],
     batches: Sequence[Feeds],
     scores: Sequence[str],
-) -> dict[str, float]:
-    def quantized(copy: ir.Model) -> dict[str, Replacements]:
-        found = {}
-        for point in planned_points(copy, plan):
-            emit, rounded = Emitter(point.layers[0].node), plan[point.key]
-            source = quantize_and_back(
-                emit, equalized(emit, point, rounded)[0], rounded.range.levels
-            )
-            found[point.key] = {
-                layer.output: layer.copy(
-                    emit, source, layer.dequantized(emit, own.whole, own.steps), own.bias
-                )
-                for layer, own in zip(point.layers, rounded.layers.values(), strict=True)
-            }
-        return found
+) -> dict[tuple[str, int], float]:
+    """By point and by the index of its plan. All plans must have the same points."""
+
+    def quantized(copy: ir.Model) -> dict[tuple[str, int], Replacements]:
+        return {
+            (point.key, index): _quantized(point, plan[point.key])
+            for point in planned_points(copy, plans[0])
+            for index, plan in enumerate(plans)
+        }
 
     return _output_errors(model, quantized, batches, scores, "ranking layers")
+
+
+def _quantized(point: QuantizationPoint, rounded: RoundedPoint) -> Replacements:
+    emit = Emitter(point.layers[0].node)
+    source = quantize_and_back(emit, equalized(emit, point, rounded)[0], rounded.range.levels)
+    return {
+        layer.output: layer.copy(
+            emit, source, layer.dequantized(emit, own.whole, own.steps), own.bias
+        )
+        for layer, own in zip(point.layers, rounded.layers.values(), strict=True)
+    }
 
 
 def approximation_errors(
@@ -122,19 +128,19 @@ def _propagated[Key: Hashable](
     release_memory()
     no_noise = {value.name or "": np.zeros((), np.float32) for value in noise_inputs.values()}
 
-    def propagate(state: Feeds, key: Key, noise: Feeds) -> None:
-        clean = dict(zip(outputs, run.values(state), strict=True))
+    def propagate(state: Feeds, clean: dict[ir.Value, Array], key: Key, noise: Feeds) -> None:
         noisy = dict(zip(outputs, run.values(run.state(noise, state)), strict=True))
         for value, error in found[key].items():
             got, expected = noisy[value], clean[value]
             # An output whose shape changed counts as entirely wrong.
             got = got if got.shape == expected.shape else np.zeros_like(expected)
-            error.add(_finite(got), _finite(expected))
+            error.add(_finite(got), expected)
 
     def runs(state: Feeds) -> Iterator[Callable[[], None]]:
+        clean = dict(zip(outputs, map(_finite, run.values(state)), strict=True))
         for key, names in changed.items():
             noise = {noise_inputs[name].name or "": pickle.load(errors) for name in names}
-            yield partial(propagate, state, key, noise)
+            yield partial(propagate, state, clean, key, noise)
 
     for feeds in batches:
         parallel_map(call, runs(run.state({**feeds, **no_noise})))

@@ -3,7 +3,7 @@
 A size varies with a dynamic height and width, or with the number of a detector's proposals.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from math import prod
 
 import onnx_ir as ir
@@ -16,11 +16,12 @@ LayerSizes = dict[str, tuple[int, int]]
 """For each such layer, the number of values in its input and in its output, for one sample."""
 
 
-def measure_sizes(model: ir.Model, batches: Sequence[Feeds]) -> LayerSizes:
-    """The means over `batches`."""
+def measure_sizes(model: ir.Model, batches: Iterable[Feeds]) -> LayerSizes:
+    """The means over `batches`, which are read only if a size varies."""
     varying = _varying(model.graph)
     if not varying:
         return {}
+    batches = list(batches)
     values = [value for layer in varying for value in (layer.input, layer.output)]
     shapes = list(map(Evaluator(model, values, shapes_only=True), batches))
     first = model.graph.inputs[0]

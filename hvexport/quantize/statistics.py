@@ -1,20 +1,20 @@
 """Activation statistics for calibration. Their size does not depend on the number of images."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from itertools import count
 from math import prod
-from operator import call
+from operator import methodcaller
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
-from torch.nn import functional
 
 from hvexport.graph.edit import attribute
 from hvexport.graph.evaluate import Evaluator, Feeds
-from hvexport.graph.layers import Layer
 from hvexport.quantize.activations import Activation
 from hvexport.quantize.approximations import count_inputs
 from hvexport.quantize.points import QuantizationPoint
@@ -28,7 +28,9 @@ _ROWS_PER_BATCH = 512
 _ROWS_PER_UPDATE = 384
 _WIDEST_COVARIANCE = 6144
 _BAND = 384
-_KEPT_BATCHES, _KEPT_BYTES = 100, 1 << 27
+_KEPT_BYTES = 1 << 27
+KEPT_OUTPUTS = 100
+"""For how many batches the float outputs are kept, to estimate accuracy against."""
 
 
 class Histogram:
@@ -37,25 +39,31 @@ class Histogram:
     Bins widen with distance from the first batch's mean, so no range need be known beforehand.
     """
 
-    def __init__(self, first_rows: Tensor) -> None:
-        self._centre = first_rows.mean(0)
-        spread = (first_rows - self._centre).abs().mean(0)
-        self._unit = spread.clamp(min=float(first_rows.abs().mean()) / 16 + 1e-20) / 2
+    def __init__(self, first: Tensor) -> None:
+        self._centre = first.mean((0, 2))
+        spread = (first - self._centre[:, None]).abs().mean((0, 2))
+        self._unit = spread.clamp(min=float(first.abs().mean()) / 16 + 1e-20) / 2
         self.counts = torch.zeros(2, len(spread), _BINS)
         self.low = torch.full((2, len(spread)), torch.inf)
         self.high = -self.low
         self._sum, self._rows, self._half = torch.zeros(len(spread), dtype=torch.float64), 0, 0
 
-    def add(self, rows: Tensor, sample: Tensor) -> None:
+    def add(self, values: Tensor, sample: Tensor) -> None:
+        """`values` is (before, channels, after), and `sample` is (rows, channels)."""
         half = self._half = 1 - self._half
-        self.low[half] = self.low[half].minimum(rows.amin(0))
-        self.high[half] = self.high[half].maximum(rows.amax(0))
-        self._sum += rows.sum(0)
-        self._rows += len(rows)
-        offset = (sample - self._centre) / self._unit
-        place = offset.abs().log1p_().mul_(_BINS_PER_NEPER).copysign_(offset).add_(_BINS / 2)
-        bins = place.clamp_(0, _BINS - 1).long().T
-        self.counts[half].scatter_add_(1, bins, torch.ones(1).expand(bins.shape))
+        torch.minimum(self.low[half], values.amin((0, 2)), out=self.low[half])
+        torch.maximum(self.high[half], values.amax((0, 2)), out=self.high[half])
+        self._sum += values.sum((0, 2))
+        self._rows += values[:, 0].numel()
+        if not self.is_finite():
+            return
+        offset = (sample.numpy() - self._centre.numpy()) / self._unit.numpy()
+        place = np.copysign(np.log(np.abs(offset) + 1) * _BINS_PER_NEPER, offset) + _BINS / 2
+        bins = place.clip(0, _BINS - 1).astype(np.intp) + np.arange(place.shape[1]) * _BINS
+        np.add.at(self.counts[half].numpy().ravel(), bins.ravel(), np.float32(1))
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self._sum.numpy()).all())
 
     @property
     def mean(self) -> Tensor:
@@ -142,74 +150,77 @@ def gather(
     taps += [activation.input for activation in activations] + list(model.graph.outputs)
     counts: dict[str, Array] = {}
     kept: list[dict[str, Array]] = []
-    run, random = Evaluator(model, taps), torch.Generator().manual_seed(0)
-    found: dict[str, Statistics] = {}
-
-    def count(key: str, array: Array) -> None:
-        counts[key] = counts.get(key, 0) + count_inputs(array)
-
-    def updates(feeds: Feeds) -> Iterator[Callable[[], None]]:
-        """The updates for one batch. They can run in any order, as all sampling happens here."""
+    run, collectors = Evaluator(model, taps), list(map(_Collector, points, count()))
+    for feeds in batches:
         arrays = dict(zip(taps, run(feeds), strict=True))
         size = sum(array.nbytes for own in kept for array in own.values())
-        if len(kept) < _KEPT_BATCHES and size < _KEPT_BYTES:
+        if len(kept) < KEPT_OUTPUTS and size < _KEPT_BYTES:
             kept.append({value.name or "": arrays[value].copy() for value in model.graph.outputs})
-        for point in points:
-            layer = point.layers[0]
-            if not arrays[point.input].size:
-                continue
-            rows = _rows(arrays[point.input], point)
-            outputs = _rows(arrays[layer.output], point) if point.is_conv else None
-            if point.key not in found:
-                narrow = prod(layer.weight.shape[1:]) <= _WIDEST_COVARIANCE
-                found[point.key] = Statistics(
-                    Histogram(rows),
-                    Moments() if narrow else None,
-                    None if outputs is None else Histogram(outputs),
-                )
-            statistics, sample = found[point.key], _sample(rows, random)
-            yield partial(statistics.inputs.add, rows, sample)
-            if statistics.outputs and outputs is not None:
-                yield partial(statistics.outputs.add, outputs, _sample(outputs, random))
-            if statistics.moments:
-                patches = (
-                    _patches(arrays[point.input], layer, random)
-                    if prod(layer.weight.shape[2:]) > 1
-                    else sample.view(len(sample), layer.groups, -1).transpose(0, 1)
-                )
-                yield partial(statistics.moments.add, patches)
-        yield from (partial(count, own.key, arrays[own.input]) for own in activations)
-
-    for feeds in batches:
-        parallel_map(call, updates(feeds))
+        parallel_map(methodcaller("add", arrays), collectors)
+        for own in activations:
+            counts[own.key] = counts.get(own.key, 0) + count_inputs(arrays[own.input])
+    found = {own.point.key: own.statistics for own in collectors if own.statistics}
     parallel_map(Moments.flush, [own.moments for own in found.values() if own.moments])
     return Gathered(found, counts, kept)
 
 
-def _rows(array: Array, point: QuantizationPoint) -> Tensor:
-    rows = torch.from_numpy(array).movedim(point.channel_axis, -1).flatten(0, -2)
-    if not rows.sum().isfinite():
-        raise InputError(
-            f"the calibration inputs give NaN or infinity at {point.key}: check them, and the "
-            "preprocessing"
-        )
-    return rows
+class _Collector:
+    """Updates one point's statistics. It has its own seed, so that points can run in any order."""
 
+    def __init__(self, point: QuantizationPoint, seed: int) -> None:
+        self.point, self._layer = point, point.layers[0]
+        self.statistics: Statistics | None = None
+        self._random, self._weight_shape = np.random.default_rng(seed), self._layer.weight.shape
 
-def _sample(rows: Tensor, random: torch.Generator) -> Tensor:
-    if len(rows) <= _ROWS_PER_BATCH:
-        return rows.contiguous()
-    return rows[torch.randint(len(rows), (_ROWS_PER_BATCH,), generator=random)]
+    def add(self, arrays: Mapping[ir.Value, Array]) -> None:
+        point, layer = self.point, self._layer
+        if not (array := arrays[point.input]).size:
+            return
+        inputs = self._view(array)
+        outputs = self._view(arrays[layer.output]) if point.is_conv else None
+        if self.statistics is None:
+            moments = Moments() if prod(self._weight_shape[1:]) <= _WIDEST_COVARIANCE else None
+            self.statistics = Statistics(
+                Histogram(inputs), moments, None if outputs is None else Histogram(outputs)
+            )
+        statistics, sample = self.statistics, self._sample(inputs)
+        statistics.inputs.add(inputs, sample)
+        if statistics.outputs and outputs is not None:
+            statistics.outputs.add(outputs, self._sample(outputs))
+        if not statistics.inputs.is_finite() or (
+            statistics.outputs and not statistics.outputs.is_finite()
+        ):
+            raise InputError(
+                f"the calibration inputs give NaN or infinity at {point.key}: check them, and the "
+                "preprocessing"
+            )
+        if statistics.moments:
+            patches = self._patches(array) if prod(self._weight_shape[2:]) > 1 else sample
+            statistics.moments.add(patches.view(len(patches), layer.groups, -1).transpose(0, 1))
 
+    def _view(self, array: Array) -> Tensor:
+        """As (before, channels, after), which takes no copy in any layout."""
+        axis = self.point.channel_axis % array.ndim
+        return torch.from_numpy(array).reshape(prod(array.shape[:axis]), array.shape[axis], -1)
 
-def _patches(array: Array, layer: Layer, random: torch.Generator) -> Tensor:
-    top, left, bottom, right = attribute(layer.node, "pads", [0] * 4)
-    windows = functional.pad(torch.from_numpy(array), [left, right, top, bottom])
-    steps, gaps = (attribute(layer.node, name, [1, 1]) for name in ("strides", "dilations"))
-    for axis, size, step, gap in zip((2, 3), layer.weight.shape[2:], steps, gaps, strict=True):
-        windows = windows.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
-    count = min(_ROWS_PER_BATCH // (8 if layer.groups > 1 else 2), windows[:, 0, ..., 0, 0].numel())
-    image, row, column = (
-        torch.randint(windows.shape[axis], (count,), generator=random) for axis in (0, 2, 3)
-    )
-    return windows[image, :, row, column].reshape(count, layer.groups, -1).transpose(0, 1)
+    def _sample(self, values: Tensor) -> Tensor:
+        """As (rows, channels)."""
+        before, channels, after = values.shape
+        if before * after <= _ROWS_PER_BATCH:
+            return values.mT.reshape(-1, channels).contiguous()
+        first, last = np.divmod(self._random.integers(before * after, size=_ROWS_PER_BATCH), after)
+        return torch.from_numpy(values.numpy()[first, :, last]).contiguous()
+
+    def _patches(self, array: Array) -> Tensor:
+        """Some of the patches that the convolution's weights multiply, one in each row."""
+        node, sides = self._layer.node, self._weight_shape[2:]
+        top, left, bottom, right = attribute(node, "pads", [0] * 4)
+        padded = np.pad(array, [(0, 0), (0, 0), (top, bottom), (left, right)])
+        steps, gaps = (attribute(node, name, [1, 1]) for name in ("strides", "dilations"))
+        spans = tuple((side - 1) * gap + 1 for side, gap in zip(sides, gaps, strict=True))
+        windows = sliding_window_view(padded, spans, (2, 3))
+        windows = windows[:, :, :: steps[0], :: steps[1], :: gaps[0], :: gaps[1]]
+        places = np.take(windows.shape, (0, 2, 3))
+        wanted = min(_ROWS_PER_BATCH // (8 if self._layer.groups > 1 else 2), places.prod())
+        image, row, column = self._random.integers(places[:, None], size=(3, wanted))
+        return torch.from_numpy(windows[image, :, row, column].reshape(wanted, -1))

@@ -32,7 +32,16 @@ def release_memory() -> None:
     A graph is full of reference cycles, and Python schedules their collection by object count, not
     by size.
     """
-    if (peak_memory_mb() or math.inf) > _MIN_PEAK_MB:
+    if _is_large():
         gc.collect()
-        if platform.libc_ver()[0] == "glibc":  # glibc holds on to freed blocks of up to 32 MB
-            ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Returns freed blocks to the system, since glibc holds on to those of up to 32 MB."""
+    if _is_large() and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_large() -> bool:
+    return (peak_memory_mb() or math.inf) > _MIN_PEAK_MB

@@ -57,6 +57,8 @@ class Target(ABC):
     """The precisions that `auto` tries only if the CPU supports them."""
     half_in_graph: tuple[str, ...] = ()
     """The precisions whose float operators are FP16 in the file itself."""
+    seldom_faster: tuple[tuple[str, Any], ...] = ()
+    """Values of its tuning parameters that win too rarely to be tried without `--effort high`."""
     is_default: bool = True
     is_optional: bool = False
     """Whether a build that did not name it goes on without it, where it cannot be built."""
@@ -72,6 +74,11 @@ class Target(ABC):
     def key(self, precision: str) -> str:
         """The key of its candidate in that precision."""
         return f"{self.name}/{precision}{self.suffix}"
+
+    @property
+    def kernels(self) -> str:
+        """Whose kernels compute it. A graph is equally accurate on targets that share them."""
+        return self.name
 
     def require_machine(self) -> None:
         """Raises an `InputError` if this machine cannot build for the target."""

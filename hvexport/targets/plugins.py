@@ -39,6 +39,10 @@ class PluginTarget(Target):
     precisions = Native.precisions
     is_optional = True
 
+    @property
+    def kernels(self) -> str:
+        return Native.name
+
     def require_machine(self) -> None:
         Native().require_machine()
 

@@ -23,14 +23,15 @@ def tuned(monkeypatch, tmp_path):
         configs.update({own.session: own.variant.config for own in opened})
         return opened
 
-    def build(rounds):
+    def build(rounds, effort="high"):
         def made_up(calls, seconds, min_rounds=6):
             times = {key: rounds(configs[call.func.__self__]) for key, call in calls.items()}
             return {key: summarize([[ms] for ms in own[:min_rounds]]) for key, own in times.items()}
 
         monkeypatch.setattr(search, "time_interleaved", made_up)
         options = {"size": 32, "untrained": True, "targets": "onnxruntime", "precision": "fp32"}
-        (kept,) = hvexport.build(hybrids.Hybrid(), tmp_path / "bundle", **options).manifest.kept
+        built = hvexport.build(hybrids.Hybrid(), tmp_path / "bundle", effort=effort, **options)
+        (kept,) = built.manifest.kept
         return kept.tuning
 
     monkeypatch.setattr(search.TimedSearch, "_open", remember)
@@ -59,6 +60,14 @@ def test_gains_add_up_however_many_changes_are_timed_at_once(monkeypatch, tuned,
     monkeypatch.setattr(search, "sessions_at_once", lambda portable: at_once)
     found = tuned(rounds)
     assert (found["norms"], found["heads"]) == ("layer", "moved")
+
+
+def test_a_value_that_seldom_wins_needs_a_high_effort(tuned):
+    def rounds(config):
+        return [1 - 0.2 * (config["norms"] == "layer") - 0.1 * (config["heads"] == "moved")] * 6
+
+    found = tuned(rounds, "normal")
+    assert (found["norms"], found["heads"]) == ("instance", "moved")
 
 
 def test_a_faster_graph_with_wrong_results_is_not_kept(monkeypatch, tuned):

@@ -27,7 +27,7 @@ def test_a_draft_runs_loads_unchanged_and_leaves_nothing(tmp_path, target):
 def test_the_digest_covers_the_weights(tmp_path):
     ones, twos = ([[value] * 64] * 64 for value in (1.0, 2.0))
     first, same, other = (TemporaryModel(graph(LINEAR, w=w), tmp_path) for w in (ones, ones, twos))
-    assert first.digest() == same.digest() != other.digest()
+    assert first.digest == same.digest != other.digest
 
 
 def test_a_full_disk_is_named(tmp_path):

@@ -11,6 +11,8 @@ from hvexport.runtime.tensor_spec import Array
 Ids = Array
 """A value of the graph: in its shape, the id of each element. Constants are arrays of floats."""
 
+_IDS_IN_CACHE = 1 << 15
+
 
 class UnsupportedError(Exception):
     """The graph holds something that the compiler has no kernel for."""
@@ -113,8 +115,14 @@ def stored_rows(matrix: Ids) -> tuple[Ids, Array]:
 
 def _continues(matrix: Ids) -> Array:
     """For each column but the first, whether it follows the one before in every row."""
-    left = matrix[:, :-1]
-    return np.asarray((matrix[:, 1:] - left == (left >= 0)).all(0))
+    follows = np.ones(matrix.shape[1] - 1, bool)
+    step = max(_IDS_IN_CACHE // matrix.shape[1], 1)
+    for first in range(0, len(matrix), step):
+        block = matrix[first : first + step]
+        follows &= (block[:, 1:] - block[:, :-1] == (block[:, :-1] >= 0)).all(0)
+        if not follows.any():
+            break
+    return follows
 
 
 def _run_starts(matrix: Ids) -> list[int]:

@@ -19,6 +19,7 @@ _MAX_JITTER_SHARE = 0.25
 
 _WARM_UP_RUNS = 2
 _TURN_SECONDS = 0.15
+_LONG_TURN_MS = 120  # of timed calls, after which a turn may end with fewer than `min_runs`
 _SLOW_MS = 250  # a call this long gains nothing from warm caches, and is a whole turn
 
 
@@ -66,7 +67,7 @@ def time_interleaved(
 
     Each candidate gets one turn per round. A turn starts with a `pause`, in which the previous
     runtime's threads stop spinning, and with warm-up runs that refill the caches. Each candidate
-    gets at least `min_rounds` turns of `min_runs` timed calls, or of one very slow call.
+    gets at least `min_rounds` turns of `min_runs` timed calls, or of fewer if they are slow.
     """
     if not candidates:
         return {}
@@ -93,9 +94,13 @@ def _take_turn(
     times = [_milliseconds(run)]
     if min(times[0], first_ms) > _SLOW_MS:
         return times
-    while len(times) < _WARM_UP_RUNS + min_runs or time.perf_counter() < end:
+    times.append(_milliseconds(run))
+    while time.perf_counter() < end or (
+        len(times) < _WARM_UP_RUNS + min_runs and sum(times[1:]) < _LONG_TURN_MS
+    ):
         times.append(_milliseconds(run))
-    return times[_WARM_UP_RUNS:]
+    is_short = len(times) < _WARM_UP_RUNS + min_runs
+    return times[1 if is_short else _WARM_UP_RUNS :]
 
 
 def _milliseconds(run: Callable[[], object]) -> float:

@@ -46,6 +46,7 @@ class OnnxRuntime(Target):
     cost_model = CostModel(_saving, {"Gelu": 0.21, "silu": 0.09}, quantizes_conv_outputs=True)
     precisions = ("fp32", "fp16", "int8")
     half_in_graph = ("fp16",)
+    seldom_faster = (("norms", "layer"), ("moves", "gather"))
     times_unoptimized = True
 
     def auto_precisions(self) -> tuple[str, ...]:

@@ -63,6 +63,7 @@ class OpenVino(Target):
     cost_model = CostModel(_saving, {"SiLU": 0.12, "Gelu": 0.087, "hinge": 0.033, "hinges": 0.055})
     precisions = ("fp32", "fp16", "bf16", "int8")
     cpu_dependent = tuple(_HINTS)
+    seldom_faster = (("pointwise", "conv"), ("averages", "native"))
     verified_on = (name,)
     times_unoptimized = True
 

@@ -18,11 +18,11 @@ class Clock:
         self.now += seconds
         self.events.append("pause")
 
-    def call(self, name, ms):
-        """Takes `ms`, or ten times that when the caches are cold."""
+    def call(self, name, ms, cold=10):
+        """Takes `ms`, or `cold` times that when the caches are cold."""
 
         def run():
-            self.now += ms / 1e3 * (1 if self.events[-1:] == [name] else 10)
+            self.now += ms / 1e3 * (1 if self.events[-1:] == [name] else cold)
             self.events.append(name)
 
         return run
@@ -36,6 +36,14 @@ def test_a_race_interleaves_pauses_warms_up_and_keeps_to_its_time(monkeypatch):
     turns = [name for name, _ in groupby(clock.events)][2:]
     assert turns[:8] == ["pause", "a", "pause", "b", "pause", "b", "pause", "a"]
     assert 4 <= clock.now < 4.6
+
+
+@pytest.mark.parametrize(("ms", "calls"), [(20, 3), (70, 2), (150, 1)])
+def test_a_slow_model_gets_fewer_calls_but_none_with_cold_caches(monkeypatch, ms, calls):
+    clock = Clock()
+    monkeypatch.setattr(timing, "time", clock)
+    found = time_interleaved({"a": clock.call("a", ms, 1.5), "b": clock.call("b", 1)}, 0)["a"]
+    assert (found.runs, found.p99_ms) == (6 * calls, pytest.approx(ms))
 
 
 @pytest.mark.parametrize(("count", "ranks"), [(3, (1, 3)), (8, (1, 8)), (9, (2, 8)), (20, (6, 15))])
