@@ -17,6 +17,8 @@ class Case:
     images: str = "imagenet"
     options: dict = field(default_factory=dict)
     threads: int = 2
+    most_images: tuple[int, int] | None = None
+    """To calibrate and to validate on, where fewer than all will do."""
 
     def model_options(self, data: Path) -> dict:
         checkpoint = data / "weights" / f"{self.model}-flowers.safetensors"
@@ -27,6 +29,30 @@ class Case:
         val = "annotations/instances_val.json" if self.images == "coco" else "val"
         return {"calibration": folder / "calibration", "val": folder / val}
 
+    def limited_folders(self, data: Path, scratch: Path) -> dict:
+        if self.most_images is None:
+            return self.folders(data)
+        counts = zip(self.folders(data).items(), self.most_images, strict=True)
+        return {name: _subset(path, most, scratch / name) for (name, path), most in counts}
+
+
+def _subset(folder: Path, most: int, copy: Path) -> Path:
+    """Copies evenly spaced images, so that every class keeps its share."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    for file in {files[number * len(files) // most] for number in range(most)}:
+        (path := copy / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        file.copy(path)
+    return copy
+
+
+def _trained(model: str, images: str, threads: int = 2, **options: object) -> Case:
+    return Case(model, images, options, threads, most_images=(100, 100))
+
+
+def _untrained(model: str) -> Case:
+    """Only the error of its outputs can be checked, and a few images show that."""
+    return Case(model, options={"untrained": True}, most_images=(20, 20))
+
 
 HEADLINE = {
     "mixformer-b1": Case("mixformer-b1", "flowers"),
@@ -36,17 +62,16 @@ HEADLINE = {
     "efficientnet-b0": Case("timm:efficientnet_b0.ra_in1k"),
     "convnext-t": Case("timm:convnext_tiny.fb_in1k"),
 }
-UNTRAINED = {"untrained": True}
 WIDER = {
-    "mixformer-b1-batch-8": Case("mixformer-b1", "flowers", {"batch": 8}),
-    "mixformer-b1-dynamic": Case("mixformer-b1", "flowers", {"batch": "dynamic"}),
-    "mixformer-b1-1-thread": Case("mixformer-b1", "flowers", threads=1),
-    "mixformer-b1-384x512": Case("mixformer-b1", "flowers", {"size": "384x512"}),
-    "mixformer-b4": Case("mixformer-b4", options=UNTRAINED),
-    "deit-t": Case("timm:deit_tiny_patch16_224.fb_in1k"),
-    "tiny-vit-5m": Case("timm:tiny_vit_5m_224", options=UNTRAINED),
-    "maxvit-pico": Case("timm:maxvit_rmlp_pico_rw_256", options=UNTRAINED),
-    "swin-v2-t": Case("torchvision.models:swin_v2_t", options=UNTRAINED),
+    "mixformer-b1-batch-8": _trained("mixformer-b1", "flowers", batch=8),
+    "mixformer-b1-dynamic": _trained("mixformer-b1", "flowers", batch="dynamic"),
+    "mixformer-b1-1-thread": _trained("mixformer-b1", "flowers", threads=1),
+    "mixformer-b1-384x512": _trained("mixformer-b1", "flowers", size="384x512"),
+    "mixformer-b4": _untrained("mixformer-b4"),
+    "deit-t": _trained("timm:deit_tiny_patch16_224.fb_in1k", "imagenet"),
+    "tiny-vit-5m": _untrained("timm:tiny_vit_5m_224"),
+    "maxvit-pico": _untrained("timm:maxvit_rmlp_pico_rw_256"),
+    "swin-v2-t": _untrained("torchvision.models:swin_v2_t"),
 }
 EXAMPLES = Path(__file__).parents[1] / "examples"
 DENSE = {

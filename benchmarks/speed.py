@@ -4,9 +4,12 @@
 
 Each runtime and its plugin are compared with the fastest stock file on that runtime that is within
 the budget. The native target is compared with the fastest on either runtime.
+
+A run that was stopped goes on where it left off, unless the code, the CPU or a package has changed.
 """
 
 import argparse
+import hashlib
 import json
 import statistics
 import subprocess
@@ -14,6 +17,7 @@ import sys
 import time
 from collections import defaultdict
 from functools import partial
+from importlib.metadata import distributions
 from itertools import islice
 from pathlib import Path
 
@@ -68,24 +72,26 @@ def shortlist(case, data, folder):
     with open_model(model, options.of_model()) as source:
         calibration, val = (
             open_samples(path, source.inputs, source.preprocessing, source.labels)
-            for path in case.folders(data).values()
+            for path in case.limited_folders(data, folder).values()
         )
         batches = [feeds for feeds, _ in calibration.batches(source.batch)]
         inputs = list(batches[0].values())
-        stock = {
-            (runtime, name, exact): session
-            for runtime, name, exact, session in StockTools(source, batches, folder).sessions(
-                case.threads
-            )
-        }
+        tools = StockTools(source, batches, folder / "stock")
+        stock, budget = tools.sessions(case.threads), source.task.with_defaults(options.budget)
+        accuracy = StockAccuracy(source, val, budget, tools.folder)
+
+        def passes(key):
+            return key[2] or accuracy.passes("/".join(key[:2]), stock[key])
+
+        # Accuracy control has nothing to repair in a file that is within the budget.
+        if (start := ("openvino", tools.controlled, False)) in stock and not passes(start):
+            stock |= tools.with_accuracy_control(case.threads)
         calls = {key: partial(session.infer, inputs) for key, session in stock.items()}
         screening = time_interleaved(calls, 0, min_rounds=2, min_runs=2)
-        accuracy = StockAccuracy(source, val, source.task.with_defaults(options.budget), folder)
         ranked, kept = sorted(stock, key=lambda key: min(screening[key].round_ms)), []
         for runtime in RUNTIMES:
             own = [key for key in ranked if key[0] == runtime]
-            passing = (k for k in own if k[2] or accuracy.passes("/".join(k[:2]), stock[k]))
-            kept += [*islice(passing, SHORTLISTED), *[key for key in own if key[2]][:2]]
+            kept += [*islice(filter(passes, own), SHORTLISTED), *[key for key in own if key[2]][:2]]
     return {key: calls[key] for key in kept}, inputs
 
 
@@ -109,12 +115,13 @@ def measure(name, data, work, seconds, targets):
     from hvexport.runtime.bundle.folder import Bundle
 
     case, folder = CASES[name], work / name
-    options = {"threads": case.threads, **case.model_options(data), **case.folders(data)}
+    options = {"threads": case.threads} | case.model_options(data)
+    options |= case.limited_folders(data, folder)
     options |= {"targets": targets, "plugins": not set(targets or RUNTIMES).isdisjoint(RUNTIMES)}
     start = time.perf_counter()
     bundle = Bundle(hvexport.build(case.model, folder / "bundle", **options))
     result = {"build_s": time.perf_counter() - start, "rows": {}}
-    stock, inputs = shortlist(case, data, folder / "stock")
+    stock, inputs = shortlist(case, data, folder)
     rows = rows_of(bundle.manifest)
     ours = {
         item.key: partial(bundle.open(item, case.threads).infer, inputs)
@@ -167,6 +174,25 @@ def table(results):
     return text
 
 
+def describe_setup(seconds, targets):
+    """What a result depends on."""
+    import hvexport
+    from hvexport.runtime.machine import this_machine
+
+    digest, machine = hashlib.sha256(), this_machine()
+    for folder in (Path(hvexport.__file__).parent, Path(__file__).parent):
+        for file in sorted(folder.rglob("*")):
+            if file.suffix in (".py", ".c", ".cpp", ".h"):
+                digest.update(file.read_bytes())
+    return {
+        "source": digest.hexdigest(),
+        "cpu": f"{machine.cpu} ({', '.join(machine.instruction_sets)})",
+        "packages": sorted({f"{own.name} {own.version}" for own in distributions()}),
+        "seconds": seconds,
+        "targets": list(targets),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
@@ -179,16 +205,19 @@ def main():
     parser.add_argument("--alone", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     names = [name for given in args.cases for name in GROUPS.get(given, [given])]
-    for name in names:
+    files = {name: args.work / f"{name}.json" for name in names}
+    setup = describe_setup(args.seconds, args.targets)
+    for name, file in files.items():
         if args.alone:
             result = measure(name, args.data, args.work, args.seconds, args.targets)
-            (args.work / f"{name}.json").write_text(json.dumps(result))
-        else:
+            file.write_text(json.dumps(result | {"setup": setup}))
+        elif not file.exists() or json.loads(file.read_text()).get("setup") != setup:
             settings = ["--work", args.work, "--seconds", str(args.seconds), "--alone"]
             settings += ["--targets", *args.targets]
             subprocess.run([sys.executable, __file__, args.data, name, *settings], check=True)
     if not args.alone:
-        print(table({name: json.loads((args.work / f"{name}.json").read_text()) for name in names}))
+        print(f"{setup['cpu']}\n")
+        print(table({name: json.loads(file.read_text()) for name, file in files.items()}))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,14 @@ from hvexport.runtime.tasks.validation import compare
 
 NO_REUSE = {"enable_mem_reuse": False}  # hvexport sets it, and so might an expert
 _FIRST_IMAGES, _RANKING_BATCHES, _LAYERS_TO_RESTORE, _ERROR_GOAL = 8, 4, 12, 0.1
+_TUNED, _SEVEN_BIT = "nncf-int8-tuned", "nncf-int8-7-bit"
+
+
+def _nncf_parameters(seven_bit: bool):
+    return nncf.AdvancedQuantizationParameters(
+        smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
+        overflow_fix=nncf.OverflowFix.ENABLE if seven_bit else nncf.OverflowFix.DISABLE,
+    )
 
 
 class _Reader(ort_quantization.CalibrationDataReader):
@@ -90,44 +98,49 @@ class StockTools:
         self.example = torch.from_numpy(next(iter(batches[0].values())))
         self.module = _WithFlatOutputs(source).eval()
         self.exported = str(folder / "export.onnx")
+        has_vnni = any("vnni" in name for name in this_machine().instruction_sets)
+        self.controlled = _TUNED if has_vnni else _SEVEN_BIT
 
     def sessions(self, threads: int):
-        """(target, name, whether it is true FP32, session) for every way to run every file."""
+        """The session of each way to run each file, by (runtime, name, whether it is true FP32)."""
         self.folder.mkdir(parents=True, exist_ok=True)
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")
-        for name, write in self._recipes().items():
-            file, is_float = self.folder / name, "int8" not in name
-            if (failed := file.with_suffix(".failed")).exists():
-                continue
-            try:
-                if not file.exists():
-                    with contextlib.redirect_stdout(io.StringIO()):
-                        write(str(file))
-            except Exception as error:  # a tool that cannot convert the model is left out
-                print(f"{name} failed: {str(error)[:100]!r}")
-                failed.write_text(str(error))
-                continue
-            ways = [("onnxruntime", "", None), ("onnxruntime", " without reuse", NO_REUSE)]
-            ways *= file.suffix == ".onnx"
-            if file.suffix == ".xml" or is_float:
-                ways.append(("openvino", "", None))
-                ways += [("openvino", " in bf16", {HINT: "bf16"})] * ("bf16" in precisions())
-            for target, suffix, settings in ways:
-                with contextlib.suppress(SessionError):
-                    session = open_session(target, file, threads=threads, settings=settings)
-                    session.infer([self.example.numpy()])
-                    yield target, file.stem + suffix, is_float and "bf16" not in suffix, session
+        recipes = self._recipes().items()
+        return dict(pair for name, write in recipes for pair in self._open(name, write, threads))
+
+    def with_accuracy_control(self, threads: int):
+        """Like `sessions`. NNCF starts from the file `controlled`, and returns layers to float."""
+        parameters = _nncf_parameters(seven_bit=self.controlled == _SEVEN_BIT)
+        write = partial(self._accuracy_control, parameters)
+        return dict(self._open("nncf-int8-accuracy-control.xml", write, threads))
+
+    def _open(self, name: str, write, threads: int):
+        file, is_float = self.folder / name, "int8" not in name
+        if (failed := file.with_suffix(".failed")).exists():
+            return
+        try:
+            if not file.exists():
+                with contextlib.redirect_stdout(io.StringIO()):
+                    write(str(file))
+        except Exception as error:  # a tool that cannot convert the model is left out
+            print(f"{name} failed: {str(error)[:100]!r}")
+            failed.write_text(str(error))
+            return
+        ways = [("onnxruntime", "", None), ("onnxruntime", " without reuse", NO_REUSE)]
+        ways *= file.suffix == ".onnx"
+        if file.suffix == ".xml" or is_float:
+            ways.append(("openvino", "", None))
+            ways += [("openvino", " in bf16", {HINT: "bf16"})] * ("bf16" in precisions())
+        for target, suffix, settings in ways:
+            with contextlib.suppress(SessionError):
+                session = open_session(target, file, threads=threads, settings=settings)
+                session.infer([self.example.numpy()])
+                yield (target, file.stem + suffix, is_float and "bf16" not in suffix), session
 
     def _recipes(self):
         transformer = partial(self._nncf, model_type=nncf.ModelType.TRANSFORMER)
-        tuned, seven_bit = (
-            nncf.AdvancedQuantizationParameters(
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1), overflow_fix=fix
-            )
-            for fix in (nncf.OverflowFix.DISABLE, nncf.OverflowFix.ENABLE)
-        )
-        has_vnni = any("vnni" in name for name in this_machine().instruction_sets)
+        tuned, seven_bit = map(_nncf_parameters, (False, True))
         return {
             "export.onnx": self._export,
             "onnxsim.onnx": lambda file: onnx.save(onnxsim.simplify(self.exported)[0], file),
@@ -143,13 +156,10 @@ class StockTools:
             "convert.xml": self._convert,
             "nncf-int8.xml": self._nncf,
             "nncf-int8-transformer.xml": transformer,
-            "nncf-int8-tuned.xml": partial(transformer, advanced_parameters=tuned),
+            f"{_TUNED}.xml": partial(transformer, advanced_parameters=tuned),
             # Without VNNI, 8-bit weights can saturate and miss the budget.
-            "nncf-int8-7-bit.xml": partial(transformer, advanced_parameters=seven_bit),
+            f"{_SEVEN_BIT}.xml": partial(transformer, advanced_parameters=seven_bit),
             "dynamic-int8-7-bit.onnx": partial(self._dynamic, per_channel=True, reduce_range=True),
-            "nncf-int8-accuracy-control.xml": partial(
-                self._accuracy_control, tuned if has_vnni else seven_bit
-            ),
         }
 
     @property
