@@ -58,7 +58,7 @@ def check_session(
                     failure = f"output {name} is {got[name].dtype}, not {array.dtype}"
                     return Parity(target, math.inf, failure, trial)
             settled = resolve_ties(
-                got,
+                trials.task.reorder(got, trial.expected),
                 trial.expected,
                 trial.feeds,
                 trials.reference,

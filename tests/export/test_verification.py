@@ -219,3 +219,25 @@ def test_only_very_small_scores_get_the_slower_sigmoid(bias, sigmoids_left):
     content = exported(model, 16)
     assert op_types(content).count("Sigmoid") == sigmoids_left
     assert_matches(content, model, (1, 3, 16, 16))
+
+
+def test_queries_that_tie_in_a_top_k_may_come_in_any_order(tmp_path):
+    class ChoosesQueries(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.patches = nn.Conv2d(3, 7, 4, 4)
+            self.register_buffer("valid", (torch.arange(64) % 8 == 0).float())
+
+        def forward(self, x):
+            rows = self.patches(x).flatten(2).transpose(1, 2)
+            order = (rows[..., 0] * self.valid).topk(64).indices
+            rows = rows.gather(1, order[..., None].expand(-1, -1, 7))
+            return {"logits": rows[..., :3], "pred_boxes": rows[..., 3:].sigmoid()}
+
+    module = ChoosesQueries().eval()
+    result = export_onnx(module, tmp_path / "model.onnx", size=32)
+    x = torch.randn(1, 3, 32, 32)
+    got = open_session("onnxruntime", result.path).infer([x.numpy()])[0]
+    expected = module(x)["logits"].detach().numpy()
+    assert not np.allclose(got, expected, atol=1e-5)
+    assert np.allclose(np.sort(got, 1), np.sort(expected, 1), atol=1e-5)

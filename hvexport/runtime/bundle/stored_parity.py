@@ -31,6 +31,7 @@ def stored_parity(
     for feeds, expected in samples:
         got = session.run(feeds)
         if candidate.precision == "fp32":
+            got = task.reorder(got, expected)
             got = resolve_ties(got, expected, feeds, session.run, budget.fp32_error).outputs
         comparison.add(got, expected)
     accuracy = comparison.result(candidate.precision, budget)

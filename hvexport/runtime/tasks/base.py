@@ -181,6 +181,10 @@ class Task:
             return [self.meter(), UserMeter(self.metric, self.metric_function)]
         return [self.meter()]
 
+    def reorder(self, got: Feeds, expected: Feeds) -> Feeds:
+        """`got` with its rows in the expected order, where their order has no meaning."""
+        return got
+
     def align(self, got: Feeds, expected: Feeds) -> Aligned:
         """Pairs up the rows of outputs whose order and number a reduced precision may change."""
         return Aligned(got, expected)

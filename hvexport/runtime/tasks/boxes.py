@@ -28,8 +28,12 @@ class Detections:
 
 
 def overlaps(first: Array, second: Array) -> Array:
-    """The IoU of every pair. Two equal boxes have 1, even if they have no area."""
-    a, b = first[:, None], second[None]
+    """The IoU of every pair."""
+    return paired_overlaps(first[:, None], second[None])
+
+
+def paired_overlaps(a: Array, b: Array) -> Array:
+    """The IoU of the boxes at each index. Two equal boxes have 1, even if they have no area."""
     common = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0)
     own, other = ((box[..., 2:] - box[..., :2]).clip(0).prod(-1) for box in (a, b))
     union = own + other - common.prod(-1)

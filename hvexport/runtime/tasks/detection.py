@@ -7,14 +7,15 @@ from typing import ClassVar
 import numpy as np
 
 from hvexport.runtime.tasks.base import AGREEMENT, Aligned, Column, ModelDescription, Request, Task
-from hvexport.runtime.tasks.boxes import Detections, match
+from hvexport.runtime.tasks.boxes import SAME_OBJECT_IOU, Detections, match, paired_overlaps
 from hvexport.runtime.tasks.budget import Budget
 from hvexport.runtime.tasks.coco_map import coco_map
-from hvexport.runtime.tasks.detector_outputs import DetectorOutputs, recognise_outputs
+from hvexport.runtime.tasks.detector_outputs import MOST_QUERIES, DetectorOutputs, recognise_outputs
 from hvexport.runtime.tasks.geometry import Geometry
 from hvexport.runtime.tasks.ground_truth import LabelledSamples, TrueBoxes
 from hvexport.runtime.tasks.limits import Limit, at_least, loss_within
 from hvexport.runtime.tasks.meter import Meter, Metrics, Truths
+from hvexport.runtime.tasks.queries import query_order
 from hvexport.runtime.tasks.results import Boxes
 from hvexport.runtime.tensor_spec import Array, Feeds
 
@@ -77,8 +78,37 @@ class Detection(DetectorOutputs, Task):
     def meter(self) -> Meter:
         return _BoxMeter(self)
 
+    def reorder(self, got: Feeds, expected: Feeds) -> Feeds:
+        if not (names := self._outputs_by_query(got, expected)):
+            return got
+        pairs = zip(self.images(got), self.images(expected), strict=True)
+        orders = np.stack([query_order(own[:2], other[:2]) for own, other in pairs])
+        return got | {name: got[name][np.arange(len(orders))[:, None], orders] for name in names}
+
+    def _outputs_by_query(self, got: Feeds, expected: Feeds) -> list[str]:
+        """The outputs of shape (batch, queries, ...), unless the head is dense or they differ."""
+        shapes, others = ({name: x.shape for name, x in own.items()} for own in (expected, got))
+        if self.layout != "queries" or self.nms_iou is not None or shapes != others:
+            return []
+        leading = shapes[self.names[0][0]][:-1]
+        fits = 0 < leading[1] <= MOST_QUERIES
+        return [name for name, shape in shapes.items() if fits and shape[:2] == leading]
+
+    def _align_queries(self, got: Feeds, expected: Feeds, names: list[str]) -> Aligned:
+        """Leaves out each query whose box has moved elsewhere, and counts it by its score."""
+        got, kept, unmatched, total = self.reorder(got, expected), [], 0.0, 0.0
+        for own, other in zip(self.decoded(got), self.decoded(expected), strict=True):
+            # A NaN stays, so that it is reported.
+            kept.append(~(paired_overlaps(own[0], other[0]) < SAME_OBJECT_IOU))
+            scores = np.nan_to_num(own[1].max(1) + other[1].max(1))
+            unmatched, total = unmatched + scores[~kept[-1]].sum(), total + scores.sum()
+        sides = (own | {n: own[n][np.stack(kept)][None] for n in names} for own in (got, expected))
+        return Aligned(next(sides), next(sides), float(unmatched), float(total))
+
     def align(self, got: Feeds, expected: Feeds) -> Aligned:
         """Keeps the matched rows, also of other outputs with a row for each box, such as masks."""
+        if by_query := self._outputs_by_query(got, expected):
+            return self._align_queries(got, expected, by_query)
         if not self.is_sorted or got.keys() != expected.keys():
             return Aligned(got, expected)
         pairs = list(zip(self.objects(got), self.objects(expected), strict=True))

@@ -20,7 +20,7 @@ from hvexport.runtime.tasks.boxes import Detections, suppress
 from hvexport.runtime.tasks.scores import is_probability, sigmoid, softmax
 from hvexport.runtime.tensor_spec import Array, Feeds
 
-_MOST_QUERIES = 1000  # more boxes than this come from a dense head, which needs NMS
+MOST_QUERIES = 1000  # more boxes than this come from a dense head, which needs NMS
 _MOST_OBJECTS, _MOST_BEFORE_NMS, _LOWEST_SCORE = 300, 3000, 0.001
 _NMS_IOU = 0.6
 _NOTHING_FOUND = -2.0
@@ -59,6 +59,13 @@ class DetectorOutputs:
 
     def objects(self, outputs: Feeds) -> list[Detections]:
         """Each image's objects. Those of a sorted layout keep their rows."""
+        return [
+            Detections(boxes, scores, labels) if self.is_sorted else self._select(boxes, scores)
+            for boxes, scores, labels in self.decoded(outputs)
+        ]
+
+    def decoded(self, outputs: Feeds) -> list[tuple[Array, Array, Array]]:
+        """As `images`, but with the boxes as corners and the scores as probabilities."""
         found = []
         for boxes, scores, labels in self.images(outputs):
             if self.box_format == "cxcywh":
@@ -71,8 +78,7 @@ class DetectorOutputs:
                 )
             if self.objectness:
                 scores = scores[:, :1] * scores[:, 1:]
-            listed = Detections(boxes, scores, labels)
-            found.append(listed if self.is_sorted else self._select(boxes, scores))
+            found.append((boxes, scores, labels))
         return found
 
     def images(self, outputs: Feeds) -> list[tuple[Array, Array, Array]]:
@@ -158,7 +164,7 @@ def _queries(model: ModelDescription, floats: Feeds) -> DetectorOutputs | None:
     elif known == 1 or (known != 0 and chooses_last):
         activation = "softmax"
     nms_iou = (
-        _NMS_IOU if scores.shape[1] > _MOST_QUERIES or not _is_fractions(floats[boxes]) else None
+        _NMS_IOU if scores.shape[1] > MOST_QUERIES or not _is_fractions(floats[boxes]) else None
     )
     names = ((boxes, name, ""),)
     return DetectorOutputs("queries", names, width, activation=activation, nms_iou=nms_iou)
@@ -195,7 +201,7 @@ def _grid(
         *("grid", names, width, first),
         activation="none" if has_sigmoid else "sigmoid",
         objectness=objectness,
-        nms_iou=_NMS_IOU if in_pixels or rows.shape[1] > _MOST_QUERIES else None,
+        nms_iou=_NMS_IOU if in_pixels or rows.shape[1] > MOST_QUERIES else None,
     )
 
 

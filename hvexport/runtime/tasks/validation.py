@@ -53,6 +53,7 @@ def compare(
             for inputs, expected, count, truth in chunk:
                 got = run(inputs)
                 if key in exact:
+                    got = task.reorder(got, expected)
                     got = resolve_ties(got, expected, inputs, reference, exact[key]).outputs
                 pair = (_real_rows(outputs, count, batch) for outputs in (got, expected))
                 comparisons[key].add(next(pair), next(pair), truth, count)

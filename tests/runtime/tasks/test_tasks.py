@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hvexport.runtime.tasks.base import ModelDescription, Task
 from hvexport.runtime.tasks.budget import Budget
-from hvexport.runtime.tasks.comparison import Comparison
+from hvexport.runtime.tasks.comparison import Comparison, compare_outputs
 from hvexport.runtime.tasks.multilabel import mean_average_precision
 from hvexport.runtime.tasks.output_error import relative_error
 from hvexport.runtime.tasks.registry import choose_task, task_from_record, task_record
@@ -146,6 +148,32 @@ def test_a_few_queries_cannot_lose_their_objects():
     assert accuracy.missed_boxes == 3 and accuracy.failures == [
         "box agreement is 0.0%, under 95.0%"
     ]
+
+
+@given(st.permutations(range(12)), st.integers(1, 12))
+def test_queries_are_compared_in_any_order(order, distinct):
+    rows = np.arange(12) % distinct
+    expected = {"logits": normal(2, 12, 5)[:, rows], "pred_boxes": uniform(2, 12, 4)[:, rows]}
+    task = task_of(expected, batch=2)
+    got = task.reorder({name: x[:, order] for name, x in expected.items()}, expected)
+    assert all(np.array_equal(got[name], expected[name]) for name in expected)
+
+
+def test_boxes_cannot_change_their_order_without_their_scores():
+    expected = {"logits": normal(1, 12, 5), "pred_boxes": uniform(1, 12, 4)}
+    task, got = task_of(expected), expected | {"pred_boxes": expected["pred_boxes"][:, ::-1]}
+    for precision in ("fp32", "int8"):
+        found = compare_outputs(task.reorder(got, expected), expected, precision, Budget(), task)
+        assert not found.passed
+
+
+@pytest.mark.parametrize(("moved", "passes"), [(slice(6, None), True), (slice(3), False)])
+def test_only_unused_queries_may_move(moved, passes):
+    expected = {"logits": normal(1, 12, 5) - 8, "pred_boxes": uniform(1, 12, 4) / 4}
+    expected["logits"][0, :3, 0] = 3
+    task, got = task_of(expected), {name: x.copy() for name, x in expected.items()}
+    got["pred_boxes"][0, moved, :2] += 0.6
+    assert compare_outputs(got, expected, "int8", Budget(), task).passed == passes
 
 
 def test_embeddings_keep_their_neighbours_and_not_their_largest_value():
