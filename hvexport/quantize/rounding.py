@@ -1,7 +1,8 @@
 """Rounds weights to 8 bits so that their errors cancel on real inputs.
 
 Weights are rounded one input at a time. Those not yet rounded are adjusted to compensate for each
-error, so that the layer's output changes least (Frantar et al., GPTQ, 2023).
+error, so that the layer's output changes least (Frantar et al., GPTQ, 2023). The equivalent form used
+here needs no matrix inverse (Chee et al., QuIP, 2023).
 
 AVX2 without VNNI multiplies unsigned activations by signed weights and adds neighbouring products
 in 16 bits, which can saturate. With `paired`, the weights of input channels 2i and 2i + 1 never sum
@@ -53,10 +54,11 @@ def round_weights(
     if covariance is not None:
         ranked = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True)
         order = ranked.numpy()
-        compensation = _compensation_matrix(covariance[:, ranked][:, :, ranked], rows)
+        compensation = _compensation_matrix(covariance, ranked, rows)
     others = np.arange(channels)[:, None] ^ ([1, 4, 5] if in_fours else [1])
     partners = others.repeat(taps, 0) * taps + np.tile(np.arange(taps), channels)[:, None]
-    pending = np.ascontiguousarray(scaled.transpose(0, 2, 1)[:, order])
+    exact = np.ascontiguousarray(scaled.transpose(0, 2, 1)[:, order])
+    pending = exact.copy()
     quantized = np.zeros((groups, width + taps, pending.shape[2]), np.float32)
     for start in range(0, width, _BLOCK):
         stop = min(start + _BLOCK, width)
@@ -66,7 +68,7 @@ def round_weights(
             if compensation is not None and index > start:
                 wanted = (
                     wanted
-                    - (compensation[:, None, start:index, index] @ errors[:, : index - start])[:, 0]
+                    + (compensation[:, None, start:index, index] @ errors[:, : index - start])[:, 0]
                 )
             value = np.minimum(np.maximum(np.rint(wanted), -limit), limit)
             if paired:
@@ -74,10 +76,10 @@ def round_weights(
                 below, above = np.minimum(other, 0).sum(1), np.maximum(other, 0).sum(1)
                 value = np.minimum(np.maximum(value, -PAIR_LIMIT - below), PAIR_LIMIT - above)
             quantized[:, order[index]] = value
-            errors[:, index - start] = wanted - value
+            errors[:, index - start] = exact[:, index] - value
         if compensation is not None and stop < width:
             later = torch.from_numpy(compensation[:, start:stop, stop:]).mT
-            torch.from_numpy(pending[:, stop:]).baddbmm_(later, torch.from_numpy(errors), alpha=-1)
+            torch.from_numpy(pending[:, stop:]).baddbmm_(later, torch.from_numpy(errors))
     return quantized[:, :width].transpose(0, 2, 1).reshape(weight.shape), steps
 
 
@@ -97,15 +99,17 @@ def largest_sums_of_four(weight: Array) -> Array:
     return largest
 
 
-def _compensation_matrix(covariance: torch.Tensor, rows: int) -> Array:
-    """Entry (i, j): the share of input i's rounding error that the later input j makes up for."""
+def _compensation_matrix(covariance: torch.Tensor, order: torch.Tensor, rows: int) -> Array:
+    """Entry (i, j): the share of the i-th input's error that the later j-th one makes up for."""
+    backwards = order.flip(0)
+    covariance = covariance.index_select(1, backwards).index_select(2, backwards)
     variances = covariance.diagonal(dim1=1, dim2=2)
     # Few rows for many inputs give spurious correlations, so add more damping.
     shrinkage = variances.clamp(min=0) * (covariance.shape[1] / rows)
     variances += shrinkage + _DAMPING * variances.mean(1, keepdim=True) + 1e-20
-    lower, failed = torch.linalg.cholesky_ex(covariance.flip(1, 2))
-    identity = torch.eye(covariance.shape[1])
-    lower[failed != 0] = identity
-    upper = torch.linalg.solve_triangular(lower.flip(1, 2), identity, upper=True)
-    compensation: Array = (upper / upper.diagonal(dim1=1, dim2=2)[:, :, None]).contiguous().numpy()
+    lower, failed = torch.linalg.cholesky_ex(covariance)
+    if failed.any():
+        lower[failed != 0] = torch.eye(covariance.shape[1])
+    upper = lower.flip(1, 2)
+    compensation: Array = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).contiguous().numpy()
     return compensation
