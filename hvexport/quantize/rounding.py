@@ -1,8 +1,8 @@
 """Rounds weights to 8 bits so that their errors cancel on real inputs.
 
 Weights are rounded one input at a time. Those not yet rounded are adjusted to compensate for each
-error, so that the layer's output changes least (Frantar et al., GPTQ, 2023). The equivalent form used
-here needs no matrix inverse (Chee et al., QuIP, 2023).
+error, so that the layer's output changes least (Frantar et al., GPTQ, 2023). The equivalent form
+used here needs no matrix inverse (Chee et al., QuIP, 2023).
 
 AVX2 without VNNI multiplies unsigned activations by signed weights and adds neighbouring products
 in 16 bits, which can saturate. With `paired`, the weights of input channels 2i and 2i + 1 never sum

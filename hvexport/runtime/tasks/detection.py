@@ -98,11 +98,13 @@ class Detection(DetectorOutputs, Task):
         """Leaves out each query whose box has moved elsewhere, and counts it by its score."""
         got, kept, unmatched, total = self.reorder(got, expected), [], 0.0, 0.0
         for own, other in zip(self.decoded(got), self.decoded(expected), strict=True):
-            # A NaN stays, so that it is reported.
-            kept.append(~(paired_overlaps(own[0], other[0]) < SAME_OBJECT_IOU))
+            kept.append(paired_overlaps(own[0], other[0]) >= SAME_OBJECT_IOU)
             scores = np.nan_to_num(own[1].max(1) + other[1].max(1))
             unmatched, total = unmatched + scores[~kept[-1]].sum(), total + scores.sum()
-        sides = (own | {n: own[n][np.stack(kept)][None] for n in names} for own in (got, expected))
+        rows = np.stack(kept)
+        for name in names:  # a NaN or an infinity stays, so that it is reported
+            rows |= ~np.isfinite(got[name]).reshape(*rows.shape, -1).all(2)
+        sides = (own | {n: own[n][rows][None] for n in names} for own in (got, expected))
         return Aligned(next(sides), next(sides), float(unmatched), float(total))
 
     def align(self, got: Feeds, expected: Feeds) -> Aligned:

@@ -176,6 +176,16 @@ def test_only_unused_queries_may_move(moved, passes):
     assert compare_outputs(got, expected, "int8", Budget(), task).passed == passes
 
 
+@pytest.mark.parametrize("name", ["logits", "pred_boxes"])
+def test_a_nan_cannot_hide_in_an_unused_query(name):
+    expected = {"logits": normal(1, 12, 5) - 8, "pred_boxes": uniform(1, 12, 4) / 4}
+    expected["logits"][0, :3, 0] = 3
+    task, got = task_of(expected), {name: x.copy() for name, x in expected.items()}
+    got["pred_boxes"][0, -1, :2] += 0.6
+    got[name][0, -1, 0] = np.nan
+    assert "NaN" in "".join(compare_outputs(got, expected, "int8", Budget(), task).failures)
+
+
 def test_embeddings_keep_their_neighbours_and_not_their_largest_value():
     expected, task = normal(100, 384), task_of({"output": normal(1, 384)}, "embedding")
     good = expected + 0.06 * normal(100, 384, seed=1)
