@@ -97,18 +97,18 @@ class Tuner:
 
     def _tuned(self, variant: Variant, changes: list[Change]) -> Variant:
         """The fastest variant, at the lowest fallback level that meets the budget."""
-        target, key, used = variant.target, variant.target.key(variant.precision), None
+        target = variant.target
         if changes:
-            log.info("tuning %s", key)
+            log.info("tuning %s", target.key(variant.precision))
         if changes and not target.can_be_timed():
             variant = cheapest(self._lowering, variant, changes)
         elif changes and (best := self._fastest(variant, changes)):
             variant = best.variant
             if self._measures_accuracy(variant) and find_backend(target.name).runs_on_cpu:
-                used = self._budget_used(variant, best.session)
+                self._budget_used(variant, best.session)  # remembered, which saves opening it again
             del best  # so that a large model's session is closed before the next one opens
         if self._measures_accuracy(variant):
-            return self._within_budget(variant, used)
+            return self._within_budget(variant)
         table = self._datasets.table if variant.precision == "int8" else None
         level = table.fallback_levels.get(target.name + target.suffix, 0) if table else 0
         return (level and self._at_level(variant, level)) or variant
@@ -124,14 +124,10 @@ class Tuner:
         has_inputs = self._datasets.calibration_is_real or not self._source.trained
         return has_inputs and variant.precision in ("int8", *variant.target.half_in_graph)
 
-    def _within_budget(self, variant: Variant, used: float | None) -> Variant:
-        """Raises the fallback level, which returns more layers to float, until accuracy passes.
-
-        `used` is the share of the budget that `variant` uses, if that is known.
-        """
+    def _within_budget(self, variant: Variant) -> Variant:
+        """Raises the fallback level, which returns more layers to float, until accuracy passes."""
         best, least = variant, math.inf
-        used = self._budget_used(variant) if used is None else used
-        while used is not None:
+        while (used := self._budget_used(variant)) is not None:
             if used < least:
                 best, least = variant, used
             if used <= _BUDGET_TO_USE:
@@ -139,7 +135,7 @@ class Tuner:
             if (safer := self._at_level(variant, variant.fallback_level + 1)) is None:
                 break
             log.info("%s: returning layers to float", variant.target.key(variant.precision))
-            variant, used = safer, self._budget_used(safer)
+            variant = safer
         return best
 
     def _at_level(self, variant: Variant, level: int) -> Variant | None:
